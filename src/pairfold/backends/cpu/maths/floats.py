@@ -1,0 +1,83 @@
+"""The layout of floating-point numbers, and the small steps that every function is made of."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from ..ir import Operand, Value, fma, intrinsic, select
+
+
+class Layout(NamedTuple):
+    """An IEEE 754 binary format, and the integer type of the same size."""
+
+    integer: str
+    fraction_bits: int
+    bias: int
+
+    @property
+    def smallest_normal(self) -> float:
+        return 2.0 ** (1 - self.bias)
+
+    @property
+    def rounder(self) -> float:
+        """Adding this rounds a small number to an integer, which the low bits of the sum then hold."""
+        return 1.5 * 2.0**self.fraction_bits
+
+
+_LAYOUTS = {"float": Layout("i32", 23, 127), "double": Layout("i64", 52, 1023)}
+
+
+def layout(x: Value) -> Layout:
+    return _LAYOUTS[x.type.scalar]
+
+
+def bits(x: Value) -> Value:
+    return x.bitcast(layout(x).integer)
+
+
+def copysign(magnitude: Operand, sign: Value) -> Value:
+    return intrinsic("copysign", magnitude, sign)
+
+
+def is_signed(x: Value) -> Value:
+    """Whether the sign bit is set, as it is in -0."""
+    return bits(x) < 0
+
+
+def polynomial(x: Value, coefficients: Sequence[Operand]) -> Value:
+    """Horner's rule, constant term first. It takes the fewest operations, and a tile's cells hide its latency."""
+    total = x.like(coefficients[-1])
+    for coefficient in reversed(coefficients[:-1]):
+        total = fma(total, x, coefficient)
+    return total
+
+
+def ordered_sum(larger: Value, smaller: Value) -> tuple[Value, Value]:
+    """The rounded sum and its rounding error, given that `larger` is 0 or has no lower exponent than `smaller`."""
+    total = larger + smaller
+    return total, (larger - total) + smaller
+
+
+def exact_product(a: Value, b: Value) -> tuple[Value, Value]:
+    """The rounded product and its rounding error."""
+    product = a * b
+    if a.function.target.has_fma:
+        return product, intrinsic("fma", a, b, -product)
+    (a_high, a_low), (b_high, b_low) = _halves(a), _halves(b)
+    return product, (a_high * b_high - product) + a_high * b_low + a_low * b_high + a_low * b_low
+
+
+def _halves(x: Value) -> tuple[Value, Value]:
+    high = (bits(x) & -(1 << (layout(x).fraction_bits // 2 + 1))).bitcast(x.type.scalar)
+    return high, x - high
+
+
+def floor(x: Value) -> Value:
+    target = x.function.target
+    if target.has("sse4.1") or not target.is_x86:
+        return intrinsic("floor", x)
+    all_whole = 2.0 ** layout(x).fraction_bits
+    size = abs(x)
+    nearest = copysign(size + all_whole - all_whole, x)
+    return select(size < all_whole, nearest - select(nearest > x, x.like(1), 0), x)
