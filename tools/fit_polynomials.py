@@ -1,6 +1,6 @@
 """Fit every polynomial and table of the vector maths library, and print them as a module.
 
-python tools/fit_polynomials.py > src/pairfold/backends/cpu/maths/coefficients.py
+python -X utf8 tools/fit_polynomials.py > src/pairfold/backends/cpu/maths/coefficients.py
 """
 
 from __future__ import annotations
@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
-from mpmath import mp
+from mpmath import mp  # type: ignore[import-untyped]
 
 Real: TypeAlias = Any
 Curve: TypeAlias = Callable[[Real], Real]
@@ -69,7 +69,7 @@ def rounded(number: Real, bits: int) -> Real:
 
 def pieces(number: Real, widths: Sequence[int]) -> list[Real]:
     """Positive numbers of the given widths in bits whose sum is nearly `number`."""
-    found = []
+    found: list[Real] = []
     for width in widths:
         found.append(mp.fadd(number, 0, prec=width, rounding="n" if len(found) == len(widths) - 1 else "d"))
         number -= found[-1]

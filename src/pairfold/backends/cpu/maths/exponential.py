@@ -65,7 +65,7 @@ def _exp_by_table(x: Value) -> Value:
     steps, middle = EXP_STEPS[x.type.scalar], EXP_MONIC[x.type.scalar]
     rounded, n, r = _reduce(x, len(steps))
     monic = polynomial(r, (factorial(len(middle) + 1), *middle[:-1], r + middle[-1]))
-    return avx512.scale(monic * avx512.lookup(steps, rounded), n, keep=~_underflows(x))
+    return avx512.scale(monic * avx512.lookup(steps, rounded), n, keep=_survives(x))
 
 
 def _reduce(x: Value, steps: int = 1) -> tuple[Value, Value, Value]:
@@ -95,12 +95,13 @@ def _scale_down(x: Value, near_one: Value, rounded: Value) -> Value:
     return _flush(x, _add_to_exponent(near_one, lesser(rounded, layout(x).rounder)))
 
 
-def _underflows(x: Value) -> Value:
-    return x < EXP_RANGE[x.type.scalar][0]
+def _survives(x: Value) -> Value:
+    """Where exp(x) does not underflow, NaN included. Negating `<` would cost AVX-512 a second instruction."""
+    return x.function.emit(x.type.of("i1"), f"fcmp uge {x.type} {{}}, {{}}", x, x.like(EXP_RANGE[x.type.scalar][0]))
 
 
 def _flush(x: Value, result: Value) -> Value:
-    return select(_underflows(x), 0, result)
+    return select(_survives(x), result, 0)
 
 
 def _overflow(x: Value, result: Value) -> Value:

@@ -20,7 +20,7 @@ def log(x: Value) -> Value:
 def log1p(x: Value) -> Value:
     whole = x + 1
     lost = (x - (whole - 1)) / whole
-    # Not the table, which would leave no room for the errors of softplus.
+    # The table is faster but twice as inexact, and softplus adds errors of its own.
     return select(x == 0, x, _special_cases(whole, _log_of_parts(*_split_normal(whole)) + lost))
 
 

@@ -9,8 +9,16 @@ from .exponential import exp_of_sum
 from .floats import copysign, exact_product, floor
 from .logarithm import log_as_sum
 
+_MOST_CELLS_INLINE = 4  # a call is slower, but each copy takes LLVM milliseconds
+
 
 def power(x: Value, y: Value) -> Value:
+    if max(x.rows, y.rows) * max(x.columns, y.columns) <= _MOST_CELLS_INLINE:
+        return _power(x, y)
+    return x.function.outlined("power", _power, x, y)
+
+
+def _power(x: Value, y: Value) -> Value:
     size = abs(x)
     log_high, log_low = log_as_sum(size)
     high, low = exact_product(y, log_high)
