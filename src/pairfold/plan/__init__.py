@@ -1,0 +1,1 @@
+"""From a reduction to what a back end runs: hoisted values, loop stages and a work list."""

@@ -1,0 +1,123 @@
+"""The loops over components that a formula needs, in order.
+
+Narrow vectors are unrolled into scalars. Wide ones are recomputed, a component at a time, inside each loop
+that reads them. A loop ends where a wide vector is reduced to a scalar or must be stored whole.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from ..formula.node import Node, walk
+from ..formula.vectors import Piece, pieces_of
+
+UNROLL_WIDTH = 16
+_UNROLL_PRODUCTS = 64
+# A wide value that several loops read is stored, not recomputed, from this cost on.
+_WORTH_STORING = 8
+
+FOLDS = ("sum", "min", "max")
+# Rough instruction counts, for choosing tiles and threads. Anything else costs 1.
+_COSTS = {
+    **dict.fromkeys(("variable", "constant", "largest", "placeholder", "iota", "extract", "broadcast", "assemble"), 0),
+    **dict.fromkeys(("divide", "sqrt", "rsqrt"), 5),
+    **dict.fromkeys(("exp", "exp_nonpositive"), 11),
+    **dict.fromkeys(("expm1", "log", "sin", "cos", "sigmoid"), 22),
+    **dict.fromkeys(("log1p", "asin", "acos", "atan", "atan2", "tanh", "erf", "softplus"), 35),
+    "pow": 80,
+}
+
+
+def is_wide(node: Node) -> bool:
+    return node.width > UNROLL_WIDTH
+
+
+def _products(contraction: Node) -> int:
+    return math.prod(loop[0] for loop in contraction.attrs[0])
+
+
+def is_looped(node: Node) -> bool:
+    """Whether the node is computed by a stage of its own."""
+    if node.op == "contract":
+        return is_wide(node) or _products(node) > _UNROLL_PRODUCTS
+    return is_wide(node.args[0]) if node.op in FOLDS else node.op == "assemble" and is_wide(node)
+
+
+class Cost(NamedTuple):
+    work: int  # instructions run for one pair
+    code: int  # instructions printed for one pair
+
+
+def cost(roots: Sequence[Node], is_given: Callable[[Node], bool]) -> Cost:
+    work = code = 0
+    for node in walk(roots, stop=is_given):
+        if not is_given(node):
+            times = _products(node) if node.op == "contract" else node.args[0].width if node.op in FOLDS else node.width
+            each = _COSTS.get(node.op, 1)
+            work += each * times
+            code += each * (1 if is_wide(node) or is_looped(node) else times)
+    return Cost(work, code)
+
+
+@dataclass
+class Stage:
+    """Work whose inputs are all ready. The folds and the stores share one loop of `width` steps."""
+
+    width: int
+    folds: list[Node] = field(default_factory=list)
+    stores: list[tuple[Node, Piece]] = field(default_factory=list)  # a stored node, and one piece of it
+    contractions: list[Node] = field(default_factory=list)
+
+
+def _worth_storing(order: list[Node], roots: Sequence[Node], is_given: Callable[[Node], bool]) -> set[Node]:
+    """Wide values that are costly and read by several loops. Storing them keeps the work linear in the graph."""
+    readers: dict[Node, set[Node | None]] = {root: {None} for root in roots}
+    for node in reversed(order):
+        if not is_given(node):
+            inherits = len(readers[node]) == 1 and is_wide(node) and not is_looped(node) and node.op != "extract"
+            for arg in node.args:
+                readers.setdefault(arg, set()).update(readers[node] if inherits else {node})
+    stored: set[Node] = set()
+    costs: dict[Node, int] = {}
+    for node in order:
+        if is_wide(node) and not is_given(node) and not is_looped(node):
+            costs[node] = _COSTS.get(node.op, 1) + sum(costs.get(arg, 0) for arg in set(node.args))
+            if len(readers[node]) > 1 and costs[node] >= _WORTH_STORING:
+                stored.add(node)
+                costs[node] = 0
+    return stored
+
+
+def stages(roots: Sequence[Node], is_given: Callable[[Node], bool], in_memory: Callable[[Node], bool]) -> list[Stage]:
+    """What must run before any component of the roots can be computed without a loop."""
+    order = walk(roots, stop=is_given)
+    stored = _worth_storing(order, roots, is_given)
+    for node in order:
+        if node.op == "contract" and is_looped(node) and not is_given(node):
+            # A loop nest indexes its operands at run time.
+            operands = [arg.args[0] if arg.op == "extract" and in_memory(arg.args[0]) else arg for arg in node.args]
+            stored.update(x for x in operands if not in_memory(x) and not (is_looped(x) and x.op not in FOLDS))
+    depth: dict[Node, int] = {}
+    found: dict[tuple[int, int], Stage] = {}
+
+    def stage(node: Node, width: int) -> Stage:
+        return found.setdefault((depth[node], width), Stage(width))
+
+    for node in order:
+        depth[node] = 0 if is_given(node) else max((depth[arg] for arg in node.args), default=0)
+        if is_looped(node) and not is_given(node):
+            depth[node] += 1
+            if node.op in FOLDS:
+                stage(node, node.args[0].width).folds.append(node)
+            elif node.op == "contract":
+                stage(node, 0).contractions.append(node)
+            else:
+                for piece in pieces_of(node):
+                    stage(node, piece.value.width).stores.append((node, piece))
+        if node in stored:
+            depth[node] += 1
+            stage(node, node.width).stores.append((node, Piece(node, 0, 1)))
+    return [found[key] for key in sorted(found)]

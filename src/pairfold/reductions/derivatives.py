@@ -1,0 +1,136 @@
+"""A reduction's derivative is another reduction: a sum over the same arguments and a few more."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from ..formula.arithmetic import broadcast, equal, masked
+from ..formula.calculus import push_forward, transpose
+from ..formula.node import Kind, Node, placeholder, substitute, variable
+from ..formula.vectors import extract, iota, sum_
+from .monoid import Monoid
+from .reduction import Reduction, parse
+from .sums import ShiftedSum, Sum
+
+
+class Derived(NamedTuple):
+    spec: str
+    targets: tuple[int, ...]  # whose derivative each output is: an output's tangent, or an argument's gradient
+
+
+class _Arguments:
+    """The variables of a derived reduction: those of the original, then any that are appended."""
+
+    def __init__(self, reduction: Reduction) -> None:
+        self.reduction, self.variables = reduction, list(reduction.inputs)
+
+    def __getitem__(self, index: int) -> Node:
+        return self.variables[index]
+
+    def append(self, category: int, width: int, kind: Kind = Kind.FLOAT) -> Node:
+        self.variables.append(variable(len(self.variables), category, width, kind))
+        return self.variables[-1]
+
+    def append_output(self, output: int) -> Node:
+        reduction = self.reduction
+        category = self[reduction.like[output]].attrs[1] if reduction.like else 1 - reduction.axis
+        return self.append(category, *reduction.outputs[output])
+
+    def summing(self, terms: Sequence[Node], **changes: object) -> str:
+        fields = {"name": "sum", "inputs": tuple(self.variables), "terms": tuple(terms), "count": 0, **changes}
+        return dataclasses.replace(self.reduction, **fields).spec()  # type: ignore[arg-type]
+
+
+def saved_outputs(spec: str) -> tuple[int, ...]:
+    """The outputs that follow the original arguments in every derived reduction."""
+    monoid = parse(spec).monoid
+    return monoid.saved if isinstance(monoid, Monoid) else ()
+
+
+def constant_outputs(spec: str) -> tuple[int, ...]:
+    """The outputs that carry no derivative. Those of a minimum come from `at_selected_pairs` instead."""
+    reduction = parse(spec)
+    if isinstance(reduction.monoid, Sum):
+        return ()
+    return (1,) if isinstance(reduction.monoid, ShiftedSum) else tuple(range(len(reduction.outputs)))
+
+
+def _linearise(arguments: _Arguments, saved: Sequence[Node], seeds: dict[Node, Node]) -> list[Node | None]:
+    reduction = arguments.reduction
+    if not isinstance(reduction.monoid, Monoid):
+        return []
+    tangents = reduction.monoid.tangents(reduction.terms, push_forward(reduction.terms, seeds), saved)
+    return [None if d is None else broadcast(d, width) for d, (width, _) in zip(tangents, reduction.outputs)]
+
+
+@functools.lru_cache(maxsize=256)
+def tangent(spec: str, moved: tuple[int, ...]) -> Derived | None:
+    """Forward mode. The new arguments are the saved outputs, then a tangent for each argument in `moved`."""
+    reduction = parse(spec)
+    arguments = _Arguments(reduction)
+    saved = [arguments.append_output(output) for output in saved_outputs(spec)]
+    seeds = {arguments[index]: arguments.append(*arguments[index].attrs[1:3]) for index in moved}
+    terms = {output: d for output, d in enumerate(_linearise(arguments, saved, seeds)) if d is not None}
+    like = tuple(reduction.like[output] for output in terms) if reduction.like else ()
+    return Derived(arguments.summing(list(terms.values()), like=like), tuple(terms)) if terms else None
+
+
+@functools.lru_cache(maxsize=256)
+def gradients(spec: str, wanted: tuple[int, ...], seeded: tuple[int, ...]) -> list[Derived]:
+    """Reverse mode, in at most one pass over each axis. Gradients that are zero are left out.
+
+    The new arguments are the saved outputs, then a cotangent for each output in `seeded`.
+    """
+    reduction = parse(spec)
+    arguments = _Arguments(reduction)
+    saved = [arguments.append_output(output) for output in saved_outputs(spec)]
+    cotangents = {output: arguments.append_output(output) for output in seeded}
+    seeds = {arguments[index]: placeholder(("tangent", index), arguments[index].width) for index in wanted}
+    linear = {k: d for k, d in enumerate(_linearise(arguments, saved, seeds)) if d is not None and k in cotangents}
+    pulled = transpose(list(linear.values()), [cotangents[k] for k in linear], list(seeds.values()))
+
+    by_category: list[dict[int, Node]] = [{}, {}, {}]
+    for index, term in zip(wanted, pulled):
+        if term is not None:
+            by_category[arguments[index].attrs[1]][index] = term
+    # Parameters join a pass that runs anyway. Failing that they use the original axis, whose ranges are known good.
+    host = 0 if by_category[0] else 1 if by_category[1] else 1 - reduction.axis
+    by_category[host].update(by_category.pop())
+    return [
+        Derived(arguments.summing(list(terms.values()), axis=1 - category, like=tuple(terms)), tuple(terms))
+        for category, terms in enumerate(by_category)
+        if terms
+    ]
+
+
+@functools.lru_cache(maxsize=256)
+def at_selected_pairs(spec: str) -> str:
+    """A sum that recomputes the terms that a minimum selected, and so carries their derivatives at O(M·K) cost.
+
+    Variables along the reduced axis arrive gathered, one entry for each row. Two arguments are new: which
+    component was selected, and whether anything was.
+    """
+    reduction = parse(spec)
+    kept = 1 - reduction.axis
+    gathered = {x: variable(x.attrs[0], kept, *x.attrs[2:]) if x.attrs[1] < 2 else x for x in reduction.inputs}
+    (term,) = substitute(reduction.terms, gathered)
+    arguments = _Arguments(dataclasses.replace(reduction, inputs=tuple(gathered.values()), ranged=False))
+    component, found = arguments.append(2, 1, Kind.INT), arguments.append(kept, 1, Kind.BOOL)
+    return arguments.summing([sum_(masked(equal(iota(term.width), component), term))], present=found)
+
+
+@functools.lru_cache(maxsize=256)
+def at_selected_indices(spec: str, ranks: int) -> str:
+    """The same sum over all pairs, for terms so wide that gathering a point for each component would cost more.
+
+    Two arguments are new: the selected indices, `ranks` for each component, and the indices along the reduced axis.
+    """
+    reduction = parse(spec)
+    arguments, (term,) = _Arguments(dataclasses.replace(reduction, ranged=False)), reduction.terms
+    selected = arguments.append(1 - reduction.axis, ranks * term.width, Kind.INT)
+    index = arguments.append(reduction.axis, 1, Kind.INT)
+    terms = [masked(equal(extract(selected, k * term.width, term.width), index), term) for k in range(ranks)]
+    return arguments.summing(terms, present=None)

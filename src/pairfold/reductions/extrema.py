@@ -1,0 +1,78 @@
+"""Minima, with or without their indices. A maximum is the minimum of the negated terms."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from ..formula.arithmetic import broadcast, equal, is_nan, minimum, where
+from ..formula.node import Kind, Node, constant
+from .monoid import NOWHERE, Monoid, Pair, State, Tile, Update
+
+
+class Min(Monoid):
+    """The smallest term of each component, or NaN if there is one."""
+
+    def identity(self) -> State:
+        return (broadcast(constant(math.inf), self.widths[0]),)
+
+    def neutral(self) -> Sequence[float]:
+        return [math.inf]
+
+    def lift(self, pair: Pair) -> State:
+        return pair.terms
+
+    def merge(self, a: State, b: State) -> State:
+        return (minimum(a[0], b[0]),)
+
+    def finish(self, state: State) -> tuple[Node, ...]:
+        return state
+
+
+def _beats(challenger: Node, holder: Node) -> Node:
+    """Strictly better, where NaN is better than any number, as in NumPy."""
+    return ~(challenger >= holder) & ~is_nan(holder)
+
+
+def _pick(condition: Node, a: State, b: State) -> State:
+    return tuple(where(condition, x, y) for x, y in zip(a, b))
+
+
+class ArgMin(Min):
+    """The minimum and the lowest index that reaches it, or NOWHERE for an empty row."""
+
+    def identity(self) -> State:
+        return *super().identity(), broadcast(constant(NOWHERE, Kind.INT), self.widths[0])
+
+    def lift(self, pair: Pair) -> State:
+        return pair.terms[0], broadcast(pair.position, self.widths[0])
+
+    def merge(self, a: State, b: State) -> State:
+        tied = equal(a[0], b[0]) | (is_nan(a[0]) & is_nan(b[0]))
+        return _pick(_beats(b[0], a[0]) | (tied & (b[1] < a[1])), b, a)
+
+    def resume(self, state: State) -> State:
+        return state
+
+    def step(self, state: State, pair: Pair, tile: Tile) -> list[Update]:
+        def first_best(a: State, b: State) -> State:
+            return _pick(_beats(b[0], a[0]), b, a)
+
+        candidates = zip(*map(tile.each, self.lift(pair)))
+        best = functools.reduce(first_best if tile.ordered else self.merge, candidates)
+        needed = ~(pair.terms[0] > state[0]) if self.widths[0] == 1 else None
+        return [Update(self.merge(state, best), needed)]
+
+
+@dataclass(frozen=True)
+class Smallest:
+    """The `count` smallest terms of each component and their indices, in two outputs of count × width features.
+
+    They ascend by value, NaN last, and then by index; missing entries are (+inf, NOWHERE). The state is too
+    large to be formula nodes, so each back end keeps it in memory in its own way.
+    """
+
+    width: int
+    count: int

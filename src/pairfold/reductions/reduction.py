@@ -1,0 +1,132 @@
+"""A reduction as a graph, and its one text form: the spec.
+
+A spec is a kernel's key, and what bindings pass to their libraries. After a version line, each line defines
+a node as `operation;attributes;the numbers of its argument lines`, and the last describes the reduction:
+
+    pairfold 1
+    variable;(0, 0, 3, 'float');
+    variable;(1, 1, 3, 'float');
+    sqdist;;0 1
+    sum;{'axis': 1, 'precision': 'float32'};2
+
+Every variable is an array laid out as (batch..., M or 1, N or 1, width), and so is every output.
+"""
+
+from __future__ import annotations
+
+import ast
+import dataclasses
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from ..formula.arithmetic import cast
+from ..formula.node import Kind, Node, walk
+from ..formula.registry import OPERATIONS
+from .extrema import ArgMin, Min, Smallest
+from .monoid import Monoid, State
+from .sums import LogSumExp, ShiftedSum, Softmax, Sum
+
+SPEC_VERSION = "pairfold 1"
+_FIRST_OPTION = 4  # the fields of a Reduction from this one on are literals
+
+MONOIDS: dict[str, type[Monoid]] = {
+    "sum": Sum,
+    "shifted_sum": ShiftedSum,
+    "logsumexp": LogSumExp,
+    "softmax": Softmax,
+    "min": Min,
+    "argmin": ArgMin,
+}
+
+
+@dataclass(frozen=True)
+class Reduction:
+    name: str  # a key of MONOIDS, or "smallest"
+    inputs: tuple[Node, ...]  # every variable, used or not: an unused one still sets the sizes
+    terms: tuple[Node, ...]
+    present: Node | None  # pairs where this condition fails take no part
+    axis: int  # 0 reduces over i, 1 over j
+    precision: str  # of the arithmetic and of the outputs: "float32" or "float64"
+    count: int = 0  # K, for "smallest"
+    compensated: bool = False  # merge term by term, not block by block
+    ranged: bool = False  # whether the arguments end with the arrays of a block mask
+    unfinished: bool = False  # the outputs are the monoid's state, to be merged with others
+    like: tuple[int, ...] = ()  # for each output, an argument to whose shape it is summed; gradients use this
+
+    @functools.cached_property
+    def monoid(self) -> Monoid | Smallest:
+        widths = [term.width for term in self.terms]
+        return Smallest(widths[0], self.count) if self.name == "smallest" else MONOIDS[self.name](widths)
+
+    @functools.cached_property
+    def outputs(self) -> list[tuple[int, Kind]]:
+        """The width and the kind of each output."""
+        if isinstance(self.monoid, Smallest):
+            return [(self.monoid.width * self.count, kind) for kind in (Kind.FLOAT, Kind.INT)]
+        return [(output.width, output.kind) for output in self.finish(self.monoid.fields("state"))]
+
+    def finish(self, state: State) -> tuple[Node, ...]:
+        assert isinstance(self.monoid, Monoid)
+        return state if self.unfinished else self.monoid.finish(state)
+
+    @property
+    def roots(self) -> list[Node]:
+        return [*self.terms, *([] if self.present is None else [self.present])]
+
+    def with_roots(self, roots: Sequence[Node], **changes: Any) -> Reduction:
+        present = None if self.present is None else roots[-1]
+        return dataclasses.replace(self, terms=tuple(roots[: len(self.terms)]), present=present, **changes)
+
+    def output_shapes(self, shapes: Sequence[Sequence[Any]]) -> list[tuple[Any, ...]]:
+        """The shapes of the outputs, given those of all the arguments."""
+        if self.like:
+            return [tuple(shapes[index]) for index in self.like]
+        *batch, rows, columns = pair_shape(shapes[: len(self.inputs)])
+        return [(*batch, *((rows, 1) if self.axis else (1, columns)), width) for width, _ in self.outputs]
+
+    def spec(self) -> str:
+        lines = {node: number for number, node in enumerate(walk([*self.inputs, *self.roots]))}
+        options = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)[_FIRST_OPTION:]}
+        options = {name: value for name, value in options.items() if value or name == "axis"}
+        if self.present is not None:
+            options["masked"] = True
+
+        def line(name: str, attributes: object, args: Sequence[Node]) -> str:
+            return f"{name};{attributes or ''};{' '.join(str(lines[arg]) for arg in args)}"
+
+        nodes = [line(node.op, node.attrs, node.args) for node in lines]
+        return "\n".join([SPEC_VERSION, *nodes, line(self.name, options, self.roots)])
+
+
+def pair_shape(shapes: Sequence[Sequence[Any]]) -> list[Any]:
+    """(batch..., M, N) for variables whose shapes are known to broadcast."""
+    sizes = [1] * max([2, *[len(shape) - 1 for shape in shapes]])
+    for shape in shapes:
+        for axis in range(-len(shape) + 1, 0):
+            if shape[axis - 1] != 1:
+                sizes[axis] = shape[axis - 1]
+    return sizes
+
+
+def build_nodes(lines: Sequence[str]) -> list[Node]:
+    nodes: list[Node] = []
+    for line in lines:
+        name, attributes, arguments = line.split(";")
+        args = [nodes[int(number)] for number in arguments.split()]
+        nodes.append(OPERATIONS[name].build(*args, *(ast.literal_eval(attributes) if attributes else ())))
+    return nodes
+
+
+@functools.lru_cache(maxsize=256)
+def parse(spec: str) -> Reduction:
+    version, *lines, last = spec.split("\n")
+    if version != SPEC_VERSION:
+        raise ValueError(f"cannot read a reduction in format {version!r}; this release reads {SPEC_VERSION!r}")
+    nodes = build_nodes(lines)
+    name, attributes, arguments = last.split(";")
+    options, roots = ast.literal_eval(attributes), [nodes[int(number)] for number in arguments.split()]
+    present = cast(roots.pop(), Kind.BOOL) if options.pop("masked", False) else None
+    inputs = sorted({node for node in nodes if node.op == "variable"}, key=lambda node: node.attrs[0])
+    return Reduction(name, tuple(inputs), tuple(cast(root, Kind.FLOAT) for root in roots), present, **options)

@@ -1,0 +1,203 @@
+"""Sums, and the sums of exponentials behind logsumexp and softmax."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import ClassVar
+
+from ..formula.arithmetic import add, broadcast, equal, masked, where, zeros
+from ..formula.functions import abs_, exp, exp_nonpositive, log
+from ..formula.node import Node, largest
+from ..formula.registry import ShapeError
+from .monoid import Monoid, Pair, State, Tile, Update
+
+# A compensated sum is two fields, (total, error). A tile adds to a block's total only, and `merge` keeps
+# what rounding loses between blocks, so the error does not grow with the number of terms.
+
+
+def _compensated(totals: Sequence[Node]) -> State:
+    return tuple(field for total in totals for field in (total, zeros(total.width)))
+
+
+def _add_compensated(a: State, b: State) -> State:
+    merged = []
+    for x, x_error, y, y_error in zip(a[::2], a[1::2], b[::2], b[1::2]):
+        rounded = x + y
+        moved = rounded - x
+        error = (x - (rounded - moved)) + (y - moved) + (x_error + y_error)
+        total = rounded + error
+        finite = abs_(total) < math.inf
+        merged += [where(finite, total, rounded), masked(finite, error - (total - rounded))]
+    return tuple(merged)
+
+
+def _totals(state: State) -> tuple[Node, ...]:
+    return tuple(total + error for total, error in zip(state[::2], state[1::2]))
+
+
+def _add_tile(state: State, terms: Sequence[Node], tile: Tile) -> State:
+    fields = zip(state[::2], state[1::2], terms)
+    return tuple(field for total, error, term in fields for field in (total + tile.sum(term), error))
+
+
+class Sum(Monoid):
+    """One output for each term, so that several gradients share a pass."""
+
+    def identity(self) -> State:
+        return _compensated([zeros(width) for width in self.widths])
+
+    def neutral(self) -> Sequence[float]:
+        return [0] * len(self.widths)
+
+    def lift(self, pair: Pair) -> State:
+        return _compensated(pair.terms)
+
+    def merge(self, a: State, b: State) -> State:
+        return _add_compensated(a, b)
+
+    def finish(self, state: State) -> tuple[Node, ...]:
+        return _totals(state)
+
+    def step(self, state: State, pair: Pair, tile: Tile) -> list[Update]:
+        return [Update(_add_tile(state, pair.terms, tile))]
+
+    def tangents(self, terms: Sequence[Node], d: Sequence[Node | None], saved: Sequence[Node]) -> list[Node | None]:
+        return list(d)
+
+
+def _larger(a: Node, b: Node) -> Node:
+    """The maximum, or `b` if `a` is NaN."""
+    return where(a > b, a, b)
+
+
+def _finite(score: Node) -> Node:
+    return where(score > largest(), largest(), _larger(score, -largest()))
+
+
+class ShiftedSum(Monoid):
+    """Σ exp(f − top)·g for scores f and optional weights g. Its outputs are that sum and top = max f.
+
+    The state is `top` and compensated sums. `top` stays finite, so no difference is ever inf − inf; an infinite
+    or NaN score reaches the sum by itself. Derivatives hold `top` fixed, which changes no result built on it.
+    """
+
+    saved: ClassVar[tuple[int, ...]] = (1,)
+
+    def __init__(self, widths: Sequence[int]) -> None:
+        super().__init__(widths)
+        if widths[0] > 1 and widths[-1] not in (1, widths[0]):
+            raise ShapeError(f"scores with {widths[0]} features need weights with 1 or as many, not {widths[-1]}")
+
+    def _score(self, terms: Sequence[Node]) -> Node:
+        return terms[0]
+
+    def _summands(self, exponential: Node, terms: Sequence[Node]) -> list[Node]:
+        return [exponential * terms[1] if len(terms) > 1 else exponential]
+
+    def identity(self) -> State:
+        summands = self._summands(zeros(self.widths[0]), [zeros(width) for width in self.widths])
+        return broadcast(-largest(), self.widths[0]), *_compensated([zeros(x.width) for x in summands])
+
+    def neutral(self) -> Sequence[float]:
+        return [-math.inf, 0]
+
+    def lift(self, pair: Pair) -> State:
+        score = self._score(pair.terms)
+        top = _finite(score)
+        # exp(score − top), which is 1 unless the score is infinite or NaN
+        exponential = where(equal(score, top), 1, where(score < 0, 0, score))
+        return top, *_compensated(self._summands(exponential, pair.terms))
+
+    @staticmethod
+    def _shifted(state: State, top: Node) -> State:
+        factor = exp_nonpositive(state[0] - top)
+        return tuple(field * factor for field in state[1:])
+
+    def merge(self, a: State, b: State) -> State:
+        top = _larger(a[0], b[0])
+        return top, *_add_compensated(self._shifted(a, top), self._shifted(b, top))
+
+    def resume(self, state: State) -> State:
+        return state[0], *self.identity()[1:]
+
+    def step(self, state: State, pair: Pair, tile: Tile) -> list[Update]:
+        score = self._score(pair.terms)
+        highest = functools.reduce(lambda top, cell: _larger(cell, top), tile.each(score), state[0])
+        top = where(highest < largest(), highest, largest())
+        factor = exp_nonpositive(state[0] - top)
+        raised = (top, *[field * factor if k % 2 == 0 else field for k, field in enumerate(state[1:])])
+
+        def absorb(state: State) -> State:
+            summands = self._summands(exp(score - state[0]), pair.terms)
+            return state[0], *_add_tile(state[1:], summands, tile)
+
+        if score.width > 1:
+            return [Update(absorb(raised))]
+        return [Update(raised, needed=highest > state[0]), Update(absorb(state))]
+
+    def finish(self, state: State) -> tuple[Node, ...]:
+        top = state[0]
+        return _totals(state[1:])[0], where(abs_(top) < largest(), top, top * math.inf)
+
+    def _sum_tangent(self, terms: Sequence[Node], d: Sequence[Node | None], top: Node) -> Node | None:
+        """The formula that sums to the tangent of Σ exp(f − top)·g."""
+        parts = []
+        if d[0] is not None:
+            score = self._score(terms)
+            part = masked(~equal(score, -math.inf), d[0] * exp(score - _finite(top)))
+            parts.append(part * terms[1] if len(terms) > 1 else part)
+        if len(terms) > 1 and d[1] is not None:
+            parts.append(d[1] * exp(terms[0] - _finite(top)))
+        return functools.reduce(add, parts) if parts else None
+
+    def tangents(self, terms: Sequence[Node], d: Sequence[Node | None], saved: Sequence[Node]) -> list[Node | None]:
+        return [self._sum_tangent(terms, d, saved[0]), None]
+
+
+def _inverse(mass: Node) -> Node:
+    """1/mass, and 0 on an empty row so that its derivatives vanish."""
+    return masked(~equal(mass, 0), 1 / mass)
+
+
+class LogSumExp(ShiftedSum):
+    """log Σ exp(f)·g. The outputs are that value, then `top` and the shifted sum for derivatives to read."""
+
+    saved = (1, 2)
+
+    def _score(self, terms: Sequence[Node]) -> Node:
+        # A term of weight 0 must not set the shift, or the terms that count could all underflow.
+        if len(terms) > 1 and terms[1].width <= terms[0].width:
+            return where(equal(terms[1], 0), -math.inf, terms[0])
+        return terms[0]
+
+    def finish(self, state: State) -> tuple[Node, ...]:
+        (mass,) = _totals(state[1:])
+        return state[0] + log(mass), state[0], mass
+
+    def tangents(self, terms: Sequence[Node], d: Sequence[Node | None], saved: Sequence[Node]) -> list[Node | None]:
+        top, mass = saved
+        d_mass = self._sum_tangent(terms, d, top)
+        return [None if d_mass is None else d_mass * _inverse(mass), None, d_mass]
+
+
+class Softmax(ShiftedSum):
+    """Σ exp(f)·g / Σ exp(f). The outputs are that average, then `top` and the shifted denominator."""
+
+    saved = (0, 1, 2)
+
+    def _summands(self, exponential: Node, terms: Sequence[Node]) -> list[Node]:
+        return [exponential, exponential * terms[1]]
+
+    def finish(self, state: State) -> tuple[Node, ...]:
+        mass, weighted = _totals(state[1:])
+        return weighted / mass, state[0], mass
+
+    def tangents(self, terms: Sequence[Node], d: Sequence[Node | None], saved: Sequence[Node]) -> list[Node | None]:
+        (score, value), (average, top, mass) = terms, saved
+        d_mass = self._sum_tangent([score], d[:1], top)
+        parts = [] if d_mass is None else [d_mass * (value - masked(~equal(mass, 0), average))]
+        if d[1] is not None:
+            parts.append(d[1] * exp(score - _finite(top)))
+        return [functools.reduce(add, parts) * _inverse(mass) if parts else None, None, d_mass]
