@@ -1,0 +1,1 @@
+"""What runs a reduction: the reference evaluator and the CPU compiler."""

@@ -54,3 +54,8 @@ def host() -> Target:
         found, cpu, features = {}, "generic", ""
     vector_bytes = 64 if found.get("avx512f") else 32 if found.get("avx") else 16
     return Target(llvm.get_process_triple(), cpu, features, vector_bytes)
+
+
+def current() -> Target:
+    """The target of new kernels. Tests replace this to run every vector width on one machine."""
+    return host()

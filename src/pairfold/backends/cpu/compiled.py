@@ -1,0 +1,76 @@
+"""Machine code, kept in bounded caches in memory. Nothing is written to disk."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import logging
+import os
+import threading
+import time
+from collections.abc import Callable
+from typing import NamedTuple
+
+from ...reductions.reduction import parse
+from .builder import Module
+from .driver import driver
+from .jit import Library
+from .kernel import SIGNATURES, Kernel
+from .packing import packer
+from .target import Target
+
+CACHED_KERNELS = 256
+_log = logging.getLogger("pairfold")
+
+# A child forked in the middle of a compilation would inherit LLVM's lock, held for ever.
+_compiling = threading.RLock()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_compiling.acquire, after_in_parent=_compiling.release, after_in_child=_compiling.release
+    )
+
+
+def _compile(what: str, module: Module) -> Library:
+    with _compiling:
+        start = time.perf_counter()
+        library = Library(module)
+    _log.debug("compiled %s in %.1f ms", what, 1e3 * (time.perf_counter() - start))
+    return library
+
+
+class Compiled(NamedTuple):
+    """A kernel and the addresses of its functions, which stay valid as long as this is referenced."""
+
+    kernel: Kernel
+    addresses: dict[str, int]
+    library: Library
+
+
+@functools.lru_cache(maxsize=CACHED_KERNELS)
+def compiled_kernel(spec: str, target: Target) -> Compiled:
+    kernel = Kernel(parse(spec), target)
+    module = kernel.print()
+    library = _compile(f"a {kernel.reduction.name} kernel", module)
+    return Compiled(
+        kernel, {name: library.address(name) if name in module.functions else 0 for name in SIGNATURES}, library
+    )
+
+
+_permanent: list[Library] = []
+
+
+def _permanent_address(module: Module, name: str) -> int:
+    library = _compile(f"the shared routine '{name}'", module)
+    _permanent.append(library)
+    return library.address(name)
+
+
+@functools.cache
+def compiled_packer(storage: str, scalar: str, lanes: int, target: Target) -> int:
+    return _permanent_address(packer(storage, scalar, lanes, target), "pack")
+
+
+@functools.cache
+def compiled_driver(lanes: int, target: Target) -> Callable[[int, int], None]:
+    """ctypes releases the GIL while it runs."""
+    return ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p)(_permanent_address(driver(lanes, target), "run"))

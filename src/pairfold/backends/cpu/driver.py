@@ -1,0 +1,258 @@
+"""The one loop nest. It is compiled once, and reads everything about a call from a job record.
+
+for each item claimed from the work list:       (batch entry, panel of rows, part of the columns)
+    pack the parameters and the rows; start their states
+    for each block of columns:
+        pack it; sweep it with each tile of rows
+    merge the lanes and the parts; finish; copy the results out
+"""
+
+from __future__ import annotations
+
+from ...plan.worklist import PANEL_FIELDS
+from .builder import Function, Module
+from .ir import I32, I64, POINTER, Value, greater, lesser, select
+from .kernel import SIGNATURES
+from .target import Target
+
+SIDES = ("call", "row", "column")
+# A record is an array of 64-bit integers. The job's fields are followed by the address of each array.
+JOB_FIELDS = (
+    *("next_item", "finished_items", "cancelled"),
+    *("items", "claim", "parts", "part_columns", "panels", "panel_count", "intervals", "partials", "arrivals"),
+    *("batch_rank", "batch_shape", "rows", "outputs", "output_count"),
+    *("lanes", "row_group", "block_columns", "state_size", "index_offset", "states_at", "results_at"),
+    *[f"{side}_{what}" for side in SIDES for what in ("inputs", "input_count", "size", "at")],
+    *SIGNATURES,
+)
+# An input's fields are followed by its batch strides.
+INPUT_FIELDS = ("array", "pack", "point_stride", "stride", "width", "offset", "slot_stride")
+OUTPUT_FIELDS = ("array", "width", "itemsize", "offset")
+
+
+class _Record:
+    def __init__(self, start: Value, fields: tuple[str, ...]) -> None:
+        self.start, self.fields = start, fields
+
+    def address(self, name: str) -> Value:
+        return self.start + 8 * self.fields.index(name)
+
+    def __getitem__(self, name: str) -> Value:
+        return self.address(name).load()
+
+    def pointer(self, name: str) -> Value:
+        return self.address(name).load(POINTER)
+
+    def trailing(self, index: Value) -> Value:
+        return self.start + 8 * len(self.fields) + index * 8
+
+
+def _fetch_add(address: Value, amount: Value) -> Value:
+    return address.function.emit(I64, "atomicrmw add ptr {}, i64 {} acq_rel", address, amount)
+
+
+def _is_running(job: _Record) -> Value:
+    return job.start.function.emit(I64, "load atomic i64, ptr {} monotonic, align 8", job.address("cancelled")) == 0
+
+
+def _input(job: _Record, table: Value, k: Value) -> _Record:
+    return _Record(table + k * (job["batch_rank"] + len(INPUT_FIELDS)) * 8, INPUT_FIELDS)
+
+
+def _print_locate(f: Function) -> None:
+    """Write where each input starts for one batch entry, at the front of the thread's scratch."""
+    start, origins, entry = f.arguments
+    job = _Record(start, JOB_FIELDS)
+    # The three tables of inputs are consecutive.
+    with f.loop(0, job["call_input_count"] + job["row_input_count"] + job["column_input_count"]) as k:
+        source = _input(job, job.pointer("call_inputs"), k)
+        origin, rest = f.variable(job.trailing(source["array"]).load()), f.variable(entry)
+        with f.loop(0, job["batch_rank"], carried=[origin, rest]) as axis:  # fastest axis first
+            size = (job.pointer("batch_shape") + axis * 8).load()
+            place = f.variable(rest.value)
+            with f.when(axis + 1 < job["batch_rank"]):
+                place.set(rest.value % size)
+                rest.set(rest.value // size)
+            origin.set(origin.value + place.value * source.trailing(axis).load())
+        (origins + source["array"] * 8).store(origin.value)
+
+
+def _print_pack(f: Function) -> None:
+    """Pack `count` points of every input of one side, from `point` on, at `place` in its tiles."""
+    start, origins, table, inputs, tiles, tile_size, point, count, place = f.arguments
+    with f.loop(0, inputs) as k:
+        source = _input(_Record(start, JOB_FIELDS), table, k)
+        first = (origins + source["array"] * 8).load(POINTER) + point * source["point_stride"]
+        strides = source["point_stride"], source["stride"]
+        home = tiles + source["offset"]
+        f.run(
+            source.pointer("pack"),
+            first,
+            *strides,
+            source["width"],
+            count,
+            home,
+            place,
+            tile_size,
+            source["slot_stride"],
+        )
+
+
+def _print_unpack(f: Function) -> None:
+    """Copy `live` rows of results to the outputs, from row number `row` of the whole batch on."""
+    start, results, row, live = f.arguments
+    job = _Record(start, JOB_FIELDS)
+    with f.loop(0, job["output_count"]) as n:
+        output = _Record(job.pointer("outputs") + n * (8 * len(OUTPUT_FIELDS)), OUTPUT_FIELDS)
+        array, source, width, lanes = (
+            job.trailing(output["array"]).load(POINTER),
+            results + output["offset"],
+            output["width"],
+            job["lanes"],
+        )
+        for word in (I32, I64):
+            with f.when(output["itemsize"] == word.itemsize), f.loop(0, width) as k, f.loop(0, live) as lane:
+                value = (source + (k * lanes + lane) * word.itemsize).load(word)
+                (array + ((row + lane) * width + k) * word.itemsize).store(value)
+
+
+class _Item:
+    """Prints the work on one item. With lanes along the columns, each row has a whole vector of states."""
+
+    def __init__(self, f: Function, lanes: int) -> None:
+        start, self.scratch, item = f.arguments
+        self.f, self.lanes, self.job = f, lanes, _Record(start, JOB_FIELDS)
+        job = self.job
+        self.part, self.group = item % job["parts"], item // job["parts"]
+        self.entry = self.group // job["panel_count"]
+        self.panel = _Record(
+            job.pointer("panels") + self.group % job["panel_count"] * (8 * len(PANEL_FIELDS)), PANEL_FIELDS
+        )
+        self.first_row, self.across = self.panel["first_row"], self.panel["lanes_along_columns"] != 0
+        self.rows = self.panel["end_row"] - self.first_row
+        self.frame, self.states = self.scratch + job["call_at"], self.scratch + job["states_at"]
+        self.state_size = job["state_size"]
+        self.tiles = select(self.across, self.rows, (self.rows + (lanes - 1)) // lanes)
+
+    def _call(self, name: str, *arguments: Value | int) -> None:
+        self.f.run(self.job.pointer(name), self.frame, *arguments)
+
+    def _helper(self, name: str, *arguments: Value | int) -> None:
+        self.f.run(self.f.module.functions[name], self.job.start, *arguments)
+
+    def _tiles(self, side: str) -> Value:
+        return self.scratch + self.job[f"{side}_at"]
+
+    def _pack(self, side: str, point: Value | int, count: Value | int, place: Value | int) -> None:
+        job = self.job
+        inputs = job.pointer(f"{side}_inputs"), job[f"{side}_input_count"]
+        self._helper("_pack", self.scratch, *inputs, self._tiles(side), job[f"{side}_size"], point, count, place)
+
+    def _prepare(self, side: str, count: Value | int) -> None:
+        with self.f.when(self.job[f"prepare_{side}"] != 0), self.f.loop(0, count, self.lanes) as point:
+            self._call(f"prepare_{side}", self._tiles(side) + point // self.lanes * self.job[f"{side}_size"])
+
+    def _live(self, tile: Value) -> Value:
+        return select(self.across, self.lanes, lesser(self.rows - tile * self.lanes, self.lanes))
+
+    def _state(self, tile: Value) -> Value:
+        return self.states + tile * self.state_size
+
+    def begin(self) -> None:
+        self._helper("_locate", self.scratch, self.entry)
+        for side, first, count in (("call", self.f.integer(0), self.f.integer(1)), ("row", self.first_row, self.rows)):
+            self._pack(side, first, count, 0)
+            self._prepare(side, count)
+        with self.f.loop(0, self.tiles) as tile:
+            self._call("start", self._state(tile), self._live(tile))
+
+    def _sweep(self, count: Value) -> None:
+        f, lanes = self.f, self.lanes
+        self._prepare("column", count)
+        sweep = select(self.across, self.job.pointer("sweep_columns"), self.job.pointer("sweep_rows"))
+        with f.loop(0, self.rows, select(self.across, 1, self.job["row_group"])) as row:
+            state = self._state(select(self.across, row, row // lanes))
+            row_tile = self._tiles("row") + row // lanes * self.job["row_size"]
+            last = select(self.across, row % lanes, self.rows - row)
+            f.run(sweep, self.frame, row_tile, state, self._tiles("column"), count, last)
+
+    def _number_columns(self, column: Value, count: Value, place: Value) -> None:
+        offset, tiles, size = self.job["index_offset"], self._tiles("column"), self.job["column_size"]
+        with self.f.when(offset >= 0), self.f.loop(0, count) as k:
+            at = place + k
+            (tiles + offset + at // self.lanes * size + at % self.lanes * 8).store(column + k)
+
+    def visit_columns(self) -> None:
+        """Short intervals are packed end to end, so that blocks are full whatever the mask."""
+        f, job = self.f, self.job
+        low = self.part * job["part_columns"]
+        filled, end = f.variable(0), self.panel["end_interval"]
+        with f.loop(self.panel["first_interval"], end, carried=[filled]) as k:
+            interval = job.pointer("intervals") + k * 16
+            column, stop = (
+                f.variable(greater(interval.load(), low)),
+                lesser((interval + 8).load(), low + job["part_columns"]),
+            )
+            with f.repeat(lambda: (column.value < stop) & _is_running(job), column, filled):
+                count = lesser(stop - column.value, job["block_columns"] - filled.value)
+                self._pack("column", column.value, count, filled.value)
+                self._number_columns(column.value, count, filled.value)
+                column.set(column.value + count)
+                filled.set(filled.value + count)
+                with f.when(filled.value == job["block_columns"]):
+                    self._sweep(filled.value)
+                    filled.set(0)
+        with f.when(filled.value > 0):
+            self._sweep(filled.value)
+
+    def _partial(self, part: Value, tile: Value) -> Value:
+        """Where a part leaves its states. Every row has room for a whole one, whichever way the lanes run."""
+        index = (self.entry * self.job["parts"] + part) * self.job["rows"] + self.first_row + tile
+        return self.job.pointer("partials") + index * self.state_size
+
+    def end(self) -> None:
+        f, job, lanes = self.f, self.job, self.lanes
+        is_last = f.variable(job["parts"] == 1)
+        with f.when(job["parts"] > 1):
+            with f.loop(0, self.tiles) as tile:
+                self._call("start", self._partial(self.part, tile), self._live(tile))
+                self._call("merge", self._partial(self.part, tile), self._state(tile), 0, self._live(tile))
+            is_last.set(_fetch_add(job.pointer("arrivals") + self.group * 8, f.integer(1)) + 1 == job["parts"])
+            # Whichever part ends last merges them all, in their own order.
+            with f.when(is_last.value), f.loop(0, self.tiles) as tile:
+                self._call("start", self._state(tile), self._live(tile))
+                with f.loop(0, job["parts"]) as part:
+                    self._call("merge", self._state(tile), self._partial(part, tile), 0, self._live(tile))
+        with f.when(is_last.value), f.loop(0, self.tiles) as tile:
+            state, results = self._state(tile), self.scratch + job["results_at"]
+            shift = f.variable(select(self.across, f.integer(lanes // 2), 0))
+            with f.repeat(lambda: shift.value > 0, shift):
+                self._call("merge", state, state, shift.value, shift.value)
+                shift.set(shift.value >> 1)
+            live = select(self.across, 1, self._live(tile))
+            self._call("finish", state, results, live)
+            row = self.entry * job["rows"] + self.first_row + select(self.across, tile, tile * lanes)
+            self._helper("_unpack", results, row, live)
+
+
+def driver(lanes: int, target: Target) -> Module:
+    """A module with `run(job, scratch)`. Any number of threads may run one job, each with its own scratch."""
+    module = Module(target)
+    _print_locate(module.function("_locate", [POINTER, POINTER, I64]))
+    _print_pack(module.function("_pack", [POINTER, POINTER, POINTER, I64, POINTER, I64, I64, I64, I64]))
+    _print_unpack(module.function("_unpack", [POINTER, POINTER, I64, I64]))
+    item = _Item(module.function("_item", [POINTER, POINTER, I64]), lanes)
+    item.begin()
+    item.visit_columns()
+    item.end()
+
+    f = module.function("run", [POINTER, POINTER])
+    job = _Record(f.arguments[0], JOB_FIELDS)
+    first = f.variable(_fetch_add(job.address("next_item"), job["claim"]))
+    with f.repeat(lambda: (first.value < job["items"]) & _is_running(job), first):
+        stop = lesser(first.value + job["claim"], job["items"])
+        with f.loop(first.value, stop) as number:
+            f.run(item.f, *f.arguments, number)
+        _fetch_add(job.address("finished_items"), stop - first.value)
+        first.set(_fetch_add(job.address("next_item"), job["claim"]))
+    return module

@@ -1,0 +1,180 @@
+"""The code that is particular to one reduction: the functions that the driver calls."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Mapping
+from contextlib import AbstractContextManager
+
+from ...formula.node import DEPENDENCE, Kind, Node, placeholder, walk
+from ...plan.hoisting import Level, hoist, level
+from ...plan.simplify import simplify
+from ...plan.stages import cost, is_looped, is_wide
+from ...plan.tiles import RegisterTile
+from ...plan.worklist import Geometry
+from ...reductions.extrema import Smallest
+from ...reductions.monoid import Pair
+from ...reductions.reduction import Reduction
+from .builder import Function, Module
+from .ir import I64, POINTER, Type, Value
+from .lowering import Lowering
+from .memory import Layout, Precision, Registers, Storage, aligned
+from .selection import SelectionStates
+from .states import ONE_VECTOR, Block, MonoidStates, States, printable
+from .target import Target
+
+# Every function takes the frame first: the per-call values, followed by temporaries.
+SIGNATURES: dict[str, list[Type]] = {
+    "prepare_call": [POINTER],
+    "prepare_row": [POINTER],  # a tile whose inputs are packed
+    "prepare_column": [POINTER],
+    "start": [POINTER, I64],  # a state, and how many of its lanes are live
+    "merge": [POINTER, POINTER, I64, I64],  # a state, another, the other's first lane, live lanes
+    "finish": [POINTER, POINTER, I64],  # a state, the results, live lanes
+    "sweep_rows": [POINTER, POINTER, POINTER, I64, I64],  # row tiles, states, column tiles, columns, live rows
+    "sweep_columns": [POINTER, POINTER, POINTER, I64, I64],  # a row tile, a state, column tiles, columns, its lane
+}
+
+# A block adds at most this many tiles into one total, which bounds a float32 sum's error by about 1e-6.
+_TILES_IN_A_BLOCK = 32
+_COLUMN_BYTES, _PANEL_BYTES, _PARTIAL_BYTES = 256 << 10, 512 << 10, 16 << 20
+_MOST_PANEL_ROWS = 2048
+# Limits on printed instructions, which keep compilation quick.
+_TILE_CODE, _INLINED_CODE = 900, 1500
+
+
+def choose_tile(roots: list[Node], axis: int, target: Target) -> RegisterTile:
+    """Enough pairs to keep the arithmetic units busy and share loads, and few enough to stay in registers."""
+
+    def hoisted(node: Node) -> bool:
+        return level(node, axis) is not Level.PAIR
+
+    nodes = [node for node in walk(roots, stop=hoisted) if not hoisted(node)]
+    looped = any(is_wide(node) or is_looped(node) for node in [*nodes, *roots])
+    rows, columns = (2, target.registers // 4) if looped else (1, target.registers // 4)
+    code = cost(roots, hoisted).code + 10
+    while rows * columns > 1 and rows * columns * code > _TILE_CODE:
+        rows, columns = (rows, columns // 2) if columns > rows else (rows // 2, columns)
+    return RegisterTile(rows, columns)
+
+
+class Kernel:
+    """The layouts of a reduction's scratch memory, and the code that works on it."""
+
+    def __init__(self, reduction: Reduction, target: Target) -> None:
+        real = Type("float" if reduction.precision == "float32" else "double")
+        self.precision = Precision(Type(real.scalar, target.lanes(real.itemsize)))
+        self.target, self.reduction = target, reduction
+        monoid, axis = reduction.monoid, reduction.axis
+        self.states: States = (
+            SelectionStates(monoid, self.precision)
+            if isinstance(monoid, Smallest)
+            else MonoidStates(monoid, self.precision, reduction)
+        )
+        self.roots = printable(simplify(reduction.roots))
+        self.tile = choose_tile(self.roots, axis, target)
+        self.index = placeholder(("index",), 1, Kind.INT, DEPENDENCE[axis])
+        self._inside = placeholder(("inside",), 1, Kind.BOOL)
+        self._steps = self._build_steps()
+        slots = hoist([root for _, roots in self._steps for root in roots], axis)
+        self.call = Layout(self.precision, slots[Level.CALL], lanes=1)
+        self.rows, self.columns = Layout(self.precision, slots[Level.ROW]), Layout(self.precision, slots[Level.COLUMN])
+        self.cost = cost(self._steps[-1][1], lambda node: level(node, axis) is not Level.PAIR)
+
+        self._spare = aligned(self.call.size)
+        self._temporaries = self._spare + aligned(self.states.spare_size(self.tile))
+        self._all_temporaries: list[Layout] = []
+
+    def _build_steps(self) -> list[tuple[RegisterTile, list[Node]]]:
+        """The step for a full tile, for one column left over, and for a vector of columns against one row."""
+        terms = len(self.reduction.terms)
+        pair, present = Pair(tuple(self.roots[:terms]), self.index), self.roots[terms] if self.roots[terms:] else None
+        full = dataclasses.replace(self.tile, ordered=present is None)
+        tiles = [full, dataclasses.replace(full, columns=1)] if full.columns > 1 else [full]
+        steps = [(tile, self.states.step(pair, present, tile)) for tile in tiles]
+        inside = self._inside if present is None else present & self._inside
+        return [*steps, (ONE_VECTOR, self.states.step(pair, inside, ONE_VECTOR))]
+
+    @functools.cached_property
+    def block_columns(self) -> int:
+        """How many columns are packed, and swept, at a time."""
+        unit = max(self.precision.lanes, self.tile.columns)
+        fit = _COLUMN_BYTES * self.precision.lanes // max(self.columns.size, 1)
+        return max(unit, min(_TILES_IN_A_BLOCK * self.tile.columns, fit) // unit * unit)
+
+    @functools.cached_property
+    def geometry(self) -> Geometry:
+        lanes, group = self.precision.lanes, self.precision.lanes * self.tile.rows
+        tiles = _PANEL_BYTES // (self.rows.size + self.states.size)
+        return Geometry(
+            lanes=lanes,
+            row_group=group,
+            panel_rows=max(group, min(tiles * lanes, _MOST_PANEL_ROWS) // group * group),
+            few_rows=min(group // 2, max(_PARTIAL_BYTES // self.states.size, 1)),
+            long_row=8 * lanes * max(1, 2 * self.reduction.count),
+            most_partial_rows=_PARTIAL_BYTES // self.states.size,
+            work=self.cost.work + 1,
+        )
+
+    def _lower(self, f: Function, given: Mapping[Node, Storage], tile: RegisterTile) -> Lowering:
+        frame, temporaries = f.arguments[0], Layout(self.precision)
+        temporaries.reserve(self._temporaries)
+        self._all_temporaries.append(temporaries)
+        per_call = self.call.points(frame)
+        if f.name == "prepare_call":
+            per_call = {node: memory for node, memory in per_call.items() if not node.args}
+        lowering = Lowering(f, {**per_call, **given}, tile, frame, temporaries)
+        lowering.inline_maths = self.cost.code <= _INLINED_CODE and f.name.startswith(("sweep", "merge"))
+        return lowering
+
+    @property
+    def frame_size(self) -> int:
+        """Known once the kernel has been printed."""
+        return max(layout.size for layout in self._all_temporaries)
+
+    def print(self) -> Module:
+        module = Module(self.target)
+        functions = {name: module.function(name, [POINTER, *types]) for name, types in SIGNATURES.items()}
+        for name, layout in (("prepare_call", self.call), ("prepare_row", self.rows), ("prepare_column", self.columns)):
+            f = functions[name]
+            homes = layout.points(f.arguments[1]) if layout is self.call else layout.vectors(f.arguments[1])
+            derived = [(home, node) for node, home in homes.items() if node.args]
+            self._lower(f, {node: home for node, home in homes.items() if not node.args}, ONE_VECTOR).assign(derived)
+            if not derived:
+                del module.functions[name]
+        for name in ("start", "merge", "finish"):
+            getattr(self.states, name)(functools.partial(self._lower, functions[name]), *functions[name].arguments[1:])
+        self._print_sweep_rows(functions["sweep_rows"])
+        self._print_sweep_columns(functions["sweep_columns"])
+        return module
+
+    def _block(self, f: Function, rows: int, live: Value) -> AbstractContextManager[Block]:
+        frame, _, states, *_ = f.arguments
+
+        def merge(state: Value, other: Value) -> None:
+            f.run(f.module.functions["merge"], frame, state, other, 0, self.precision.lanes)
+
+        return self.states.block(functools.partial(self._lower, f), states, rows, frame + self._spare, live, merge)
+
+    def _print_sweep_rows(self, f: Function) -> None:
+        _, row_tiles, _, column_tiles, count, live = f.arguments
+        lanes, rows = self.precision.lanes, self.rows.vectors(row_tiles, self.tile.rows)
+        with self._block(f, self.tile.rows, live) as block:
+            start = f.integer(0)
+            for tile, roots in self._steps[:-1]:
+                stop = count & -tile.columns
+                with f.loop(start, stop, tile.columns, block.carried) as j:
+                    first = column_tiles + j // lanes * self.columns.size
+                    columns = self.columns.points(first, j % lanes, tile.columns)
+                    block.take(self._lower(f, {**rows, **columns, **block.given}, tile), roots)
+                start = stop
+
+    def _print_sweep_columns(self, f: Function) -> None:
+        _, row_tile, _, column_tiles, count, lane = f.arguments
+        lanes, (tile, roots) = self.precision.lanes, self._steps[-1]
+        row, numbers = self.rows.points(row_tile, lane), f.constant(Type("i32", lanes), range(lanes))
+        with self._block(f, 1, f.integer(lanes)) as block, f.loop(0, count, lanes, block.carried) as j:
+            columns = self.columns.vectors(column_tiles + j // lanes * self.columns.size)
+            inside = Registers([f.variable(numbers < (count - j).convert("i32").splat(lanes))])
+            block.take(self._lower(f, {**row, **columns, **block.given, self._inside: inside}, tile), roots)

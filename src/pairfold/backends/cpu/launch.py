@@ -1,0 +1,197 @@
+"""Running a reduction on NumPy arrays: filling in the driver's job record, and handing it to threads."""
+
+from __future__ import annotations
+
+import functools
+import math
+from array import array
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ...formula.node import Kind
+from ...plan.ranges import BlockMask, full_mask
+from ...plan.worklist import plan_work
+from ...reductions.reduction import pair_shape
+from ..progress import current_report
+from . import target as targets
+from .compiled import CACHED_KERNELS, compiled_driver, compiled_kernel, compiled_packer
+from .driver import JOB_FIELDS, SIDES
+from .memory import aligned
+from .packing import STORAGE
+from .target import Target
+from .threads import get_num_threads, share
+
+Array = NDArray[Any]
+Description = tuple[tuple[int, ...], tuple[int, ...], "np.dtype[Any]"]
+
+# In instructions: what is worth waking a thread for, and what could keep Ctrl-C waiting.
+_WORK_FOR_A_THREAD, _LONG_WORK = 400_000, 100_000_000
+_CANCELLED, _FINISHED, _PARTIALS, _ARRIVALS = map(
+    JOB_FIELDS.index, ("cancelled", "finished_items", "partials", "arrivals")
+)
+
+
+def _address(x: Array) -> int:
+    return x.__array_interface__["data"][0]  # type: ignore[no-any-return]
+
+
+def _scratch(size: int) -> tuple[Array, int]:
+    memory = np.zeros(size + 64, np.uint8)
+    return memory, aligned(_address(memory))
+
+
+def _storage(dtype: np.dtype[Any]) -> str:
+    return f"{dtype.kind}{dtype.itemsize}"
+
+
+class Launch:
+    """Everything about a call but the addresses of its arrays."""
+
+    def __init__(self, spec: str, inputs: Sequence[Description], mask: BlockMask | None, threads: int, target: Target):
+        self.compiled, self.target = compiled_kernel(spec, target), target
+        kernel = self.compiled.kernel
+        reduction, lanes = kernel.reduction, kernel.precision.lanes
+        *self.batch, rows, columns = pair_shape([shape for shape, _, _ in inputs])
+        rows, columns = (rows, columns) if reduction.axis else (columns, rows)
+        kept = (rows, 1) if reduction.axis else (1, rows)
+        self.outputs = [
+            ((*self.batch, *kept, width), np.dtype(np.int64 if kind is Kind.INT else reduction.precision))
+            for width, kind in reduction.outputs
+        ]
+        self.is_empty = (entries := math.prod(self.batch)) * rows == 0
+        if self.is_empty:
+            return
+        self.driver = compiled_driver(lanes, target)
+        self.work = work = plan_work(mask or full_mask(rows, columns), entries, rows, columns, kernel.geometry, threads)
+        self.threads = max(1, min(threads, work.items, work.work // _WORK_FOR_A_THREAD))
+        self.partials_size = entries * work.parts * rows * kernel.states.size if work.parts > 1 else 0
+        self._tables: list[array[int]] = []
+        results = kernel.states.results.offsets.values()
+        outputs = [
+            (len(inputs) + n, x[0][-1], x[1].itemsize, at) for n, (x, at) in enumerate(zip(self.outputs, results))
+        ]
+        fields = {
+            **{name: getattr(work, name) for name in ("items", "claim", "parts", "part_columns")},
+            "panels": _address(work.panels),
+            "panel_count": len(work.panels),
+            "intervals": _address(work.intervals),
+            "batch_rank": len(self.batch),
+            "batch_shape": self._table([self.batch[::-1]]),
+            "rows": rows,
+            "outputs": self._table(outputs),
+            "output_count": len(outputs),
+            "lanes": lanes,
+            "row_group": kernel.geometry.row_group,
+            "block_columns": kernel.block_columns,
+            "state_size": kernel.states.size,
+            "index_offset": kernel.columns.offsets.get(kernel.index, -1),
+            **self._describe_inputs(inputs),
+            **self._lay_out_scratch(len(inputs)),
+            **self.compiled.addresses,
+        }
+        self.job = array("q", [fields.get(name, 0) for name in JOB_FIELDS])
+
+    def _table(self, records: Sequence[Sequence[int]]) -> int:
+        self._tables.append(array("q", [field for record in records for field in record]))
+        return self._tables[-1].buffer_info()[0]
+
+    def _describe_inputs(self, inputs: Sequence[Description]) -> dict[str, int]:
+        kernel, fields = self.compiled.kernel, {}
+        records: list[list[int]] = []
+        firsts = []
+        for side, layout in zip(SIDES, (kernel.call, kernel.rows, kernel.columns)):
+            firsts.append(len(records))
+            for node, offset in layout.offsets.items():
+                if node.op == "variable":
+                    index, category = node.attrs[:2]
+                    shape, strides, dtype = inputs[index]
+                    steps = [stride if size != 1 else 0 for size, stride in zip(shape, strides)][::-1]
+                    stride, along_j, along_i, *batch = steps + [0] * (len(self.batch) + 3 - len(shape))
+                    stored = kernel.precision.stored(node.kind)
+                    pack = compiled_packer(_storage(dtype), stored.scalar, stored.lanes, self.target)
+                    along = along_j if category else along_i
+                    records.append([index, pack, along, stride, node.width, offset, layout.stride(node.kind), *batch])
+            fields[f"{side}_input_count"], fields[f"{side}_size"] = len(records) - firsts[-1], layout.size
+        table = self._table(records)
+        for side, first in zip(SIDES, firsts):
+            fields[f"{side}_inputs"] = table + 8 * sum(map(len, records[:first]))
+        return fields
+
+    def _lay_out_scratch(self, arrays: int) -> dict[str, int]:
+        kernel, work = self.compiled.kernel, self.work
+        lanes, group = kernel.precision.lanes, kernel.geometry.row_group
+        row_tiles = -(-work.most_rows // group) * group // lanes
+        across = work.panels[work.panels[:, -1] != 0]
+        states = max(row_tiles, int((across[:, 1] - across[:, 0]).max(initial=0)))
+        sizes = {
+            "call_at": kernel.frame_size,
+            "row_at": row_tiles * kernel.rows.size,
+            "column_at": -(-min(kernel.block_columns, work.most_columns) // lanes) * kernel.columns.size,
+            "states_at": states * kernel.states.size + 8 * lanes,  # merging lanes reads a little past the end
+            "results_at": kernel.states.results.size,
+        }
+        offsets, self.scratch_size = {}, aligned(8 * arrays)
+        for name, size in sizes.items():
+            offsets[name] = self.scratch_size
+            self.scratch_size += aligned(size)
+        return offsets
+
+    def __call__(self, inputs: Sequence[Array]) -> list[Array]:
+        outputs = [np.empty(shape, dtype) for shape, dtype in self.outputs]
+        if self.is_empty:
+            return outputs
+        job, work = self.job[:], self.work
+        held = [*inputs, *outputs]
+        job.extend(map(_address, held))
+        if work.parts > 1:
+            for field, size in ((_PARTIALS, self.partials_size), (_ARRIVALS, 8 * work.items)):
+                memory, job[field] = _scratch(size)
+                held.append(memory)
+
+        def run(held: list[Array] = held) -> None:  # a thread keeps alive all that its machine code can touch
+            _memory, address = _scratch(self.scratch_size)
+            self.driver(job.buffer_info()[0], address)
+
+        report = current_report.get()
+        if self.threads == 1 and work.work < _LONG_WORK:
+            run()
+        else:
+
+            def watch() -> None:
+                if report is not None:
+                    report(work.pairs * job[_FINISHED] // work.items, work.pairs, False)
+
+            cancel = functools.partial(job.__setitem__, _CANCELLED, 1)
+            share(run, self.threads, cancel, watch if work.work >= _LONG_WORK * self.threads else None)
+        if report is not None:
+            report(work.pairs, work.pairs, True)
+        return outputs
+
+
+@functools.lru_cache(maxsize=CACHED_KERNELS)
+def _dense_launch(spec: str, inputs: tuple[Description, ...], threads: int, target: Target) -> Launch:
+    return Launch(spec, inputs, None, threads, target)
+
+
+def _readable(x: Array) -> Array:
+    """Anything that a packer can read is left where it is."""
+    if x.dtype.isnative and _storage(x.dtype) in STORAGE:
+        return x
+    return x.astype(x.dtype.newbyteorder("=") if _storage(x.dtype) in STORAGE else np.float64)
+
+
+def run(spec: str, inputs: Sequence[Array], mask: BlockMask | None = None) -> list[Array]:
+    """One output row for each row of each batch entry. The shapes must already have been checked."""
+    inputs = [x if x.dtype.char in "fd" and x.dtype.isnative else _readable(x) for x in inputs]
+    descriptions = tuple([(x.shape, x.strides, x.dtype) for x in inputs])
+    if mask is None:
+        return _dense_launch(spec, descriptions, get_num_threads(), targets.current())(inputs)
+    return Launch(spec, descriptions, mask, get_num_threads(), targets.current())(inputs)
+
+
+def clear_cache() -> None:
+    _dense_launch.cache_clear()
+    compiled_kernel.cache_clear()

@@ -1,0 +1,113 @@
+"""Copying points from a user's array, of any layout and storage type, into tiles. No kernel knows either."""
+
+from __future__ import annotations
+
+from .builder import Function, Module
+from .ir import I64, POINTER, Type, Value, select
+from .target import Target
+
+# How each NumPy dtype is loaded. "V2" stands for bfloat16, which NumPy lacks.
+STORAGE = {
+    "f8": "double",
+    "f4": "float",
+    "f2": "i16",
+    "V2": "i16",
+    "b1": "i8",
+    **{f"{sign}{size}": f"i{8 * size}" for sign in "iu" for size in (1, 2, 4, 8)},
+}
+
+
+def _from_half(bits: Value) -> Value:
+    """In integer code, because the conversion instruction is missing on some processors."""
+    wide = bits.convert("i32", unsigned=True)
+    size = (wide & 0x7FFF) << 13
+    subnormal = ((size + (113 << 23)).bitcast("float") - 2.0**-14).bitcast("i32")
+    normal = select(size >= 0x7C00 << 13, size | 0x7F800000, size + (112 << 23))
+    return (select(size < 1 << 23, subnormal, normal) | ((wide & 0x8000) << 16)).bitcast("float")
+
+
+def _decoded(raw: Value, storage: str, scalar: str) -> Value:
+    if storage == "f2":
+        raw = _from_half(raw)
+    elif storage == "V2":
+        raw = (raw.convert("i32", unsigned=True) << 16).bitcast("float")
+    elif storage == "b1":
+        raw = raw != 0
+    return raw.convert(scalar, unsigned=storage[0] == "u")
+
+
+def _transposed(vectors: list[Value]) -> list[Value]:
+    """n vectors that hold points of n components end to end, into one vector for each component."""
+    n, lanes = len(vectors), vectors[0].type.lanes
+    for _ in range(n.bit_length() - 1):
+        pairs = list(zip(vectors[::2], vectors[1::2]))
+        vectors = [a.shuffle(range(parity, 2 * lanes, 2), b) for parity in (0, 1) for a, b in pairs]
+    return vectors
+
+
+def _joined(pieces: list[Value]) -> Value:
+    while len(pieces) > 1:
+        pieces = [a.shuffle(range(2 * a.type.lanes), b) for a, b in zip(pieces[::2], pieces[1::2])]
+    return pieces[0]
+
+
+class _Packer:
+    def __init__(self, f: Function, storage: str, scalar: str, lanes: int) -> None:
+        self.f, self.storage, self.scalar, self.lanes = f, storage, scalar, lanes
+        self.raw, self.itemsize = Type(STORAGE[storage]), Type(scalar).itemsize
+        (self.source, self.point_stride, self.stride, self.width, self.count) = f.arguments[:5]
+        self.tiles, self.first, self.tile_size, self.slot_stride = f.arguments[5:]
+
+    def _load(self, address: Value, lanes: int = 0) -> Value:
+        return address.load(Type(self.raw.scalar, lanes))
+
+    def _store(self, home: Value, component: Value, raw: Value) -> None:
+        (home + component * self.slot_stride).store(_decoded(raw, self.storage, self.scalar))
+
+    def _one_point(self, source: Value, home: Value) -> None:
+        with self.f.loop(0, self.width) as k:
+            self._store(home, k, self._load(source + k * self.stride))
+
+    def _whole_tile(self, source: Value, home: Value) -> None:
+        f, lanes, done = self.f, self.lanes, self.f.variable(0)
+        with f.when(self.point_stride == self.raw.itemsize):
+            with f.loop(0, self.width) as k:
+                self._store(home, k, self._load(source + k * self.stride, lanes))
+            done.set(self.width)
+        run = min(4, lanes)
+        with f.when((self.stride == self.raw.itemsize) & (done.value == 0)):
+            with f.loop(0, self.width & -run, run) as k:
+                start = source + k * self.raw.itemsize
+                points = [self._load(start + self.point_stride * lane, run) for lane in range(lanes)]
+                share = lanes // run
+                for n, vector in enumerate(
+                    _transposed([_joined(points[p : p + share]) for p in range(0, lanes, share)])
+                ):
+                    self._store(home, k + n, vector)
+            done.set(self.width & -run)
+        with f.loop(done.value, self.width) as k:
+            start, vector = source + k * self.stride, f.constant(Type(self.raw.scalar, lanes), 0)
+            for lane in range(lanes):
+                vector = vector.with_lane(lane, self._load(start + self.point_stride * lane))
+            self._store(home, k, vector)
+
+    def print(self) -> None:
+        f, lanes, done = self.f, self.lanes, self.f.variable(0)
+        with f.repeat(lambda: done.value < self.count, done):
+            position, source = self.first + done.value, self.source + done.value * self.point_stride
+            home = self.tiles + position // lanes * self.tile_size + position % lanes * self.itemsize
+            whole = (position % lanes == 0) & (self.count - done.value >= lanes)
+            with f.when(whole):
+                self._whole_tile(source, home)
+            with f.when(~whole):
+                self._one_point(source, home)
+            done.set(done.value + select(whole, f.integer(lanes), 1))
+
+
+def packer(storage: str, scalar: str, lanes: int, target: Target) -> Module:
+    """A module with `pack(source, point stride, component stride, width, count, tiles, first point, tile size,
+    stride between components in a tile)`, which reads exactly the entries that it copies."""
+    module = Module(target)
+    f = module.function("pack", [POINTER, I64, I64, I64, I64, POINTER, I64, I64, I64])
+    _Packer(f, storage, scalar, lanes).print()
+    return module
