@@ -1,0 +1,11 @@
+"""Reduce a formula over all pairs of two point sets, fast and in linear memory.
+
+The lazy tensors are in `pairfold.numpy` and `pairfold.torch`.
+"""
+
+from .backends.cpu.threads import get_num_threads, set_num_threads
+from .backends.progress import progress
+from .formula.registry import ShapeError
+
+__version__ = "0.1.0"
+__all__ = ["ShapeError", "__version__", "get_num_threads", "progress", "set_num_threads"]

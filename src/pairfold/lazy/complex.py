@@ -1,0 +1,75 @@
+"""Complex lazy tensors. An operation either has its true complex meaning or is refused."""
+
+from __future__ import annotations
+
+from typing import Any, Self
+
+from ..formula.registry import ShapeError
+from .core import describe
+from .tensor import GenericLazyTensor
+
+# Operations with a complex result, once every operand is complex.
+_COMPLEX = {
+    **{name: f"complex_{name}" for name in ("add", "subtract", "multiply", "divide", "pow", "sum")},
+    **{name: f"complex_{name}" for name in ("exp", "log", "sqrt", "sin", "cos")},
+    **{name: name for name in ("negative", "concatenate", "normalize", "complex_conj")},
+}
+_REAL = {
+    "abs": "complex_abs",
+    **{name: name for name in ("sqnorm2", "norm2", "complex_real", "complex_imag", "complex_angle")},
+}
+
+
+class ComplexGenericLazyTensor(GenericLazyTensor):
+    """A formula with complex values. `shape` counts complex entries, while `ndim` counts real numbers."""
+
+    __slots__ = ()
+    is_complex = True
+
+    def _apply_complex(self, name: str, operands: list[Self], attributes: tuple[Any, ...]) -> Self:
+        first, last = operands[0], operands[-1]
+        if name != "concatenate" and len({x._features() for x in operands} - {1}) > 1:
+            raise ShapeError(f"{name} needs last axes that are equal, or 1.{describe(operands)}")
+        if name == "multiply" and not (first.is_complex and last.is_complex):
+            return self._apply_real("complex_scale", [first, last] if last.is_complex else [last, first], (), True)
+        if name == "divide" and not last.is_complex:
+            return self._apply_real("complex_shrink", operands, (), True)
+        if name == "square":
+            return self * self
+        if name == "sqdist":
+            return (first - last).sqnorm2()
+        if name == "power":
+            (halves,) = attributes
+            return (
+                self.sqrt() ** halves
+                if halves % 2
+                else self._apply_real("complex_power", operands, (halves // 2,), True)
+            )
+        if name == "extract":
+            real, imaginary = (part._apply(name, part, attributes=attributes) for part in (self.real, self.imag))
+            return self._apply_real("complex", [real, imaginary], (), True)
+        if name in _REAL:
+            return self._apply_real(_REAL[name], operands, (), False)
+        if name in _COMPLEX:
+            return self._apply_real(
+                _COMPLEX[name], [x if x.is_complex else x.real2complex() for x in operands], (), True
+            )
+        raise ValueError(f"{name} is not defined for complex lazy tensors; apply it to .real, .imag or .abs()")
+
+    @property
+    def real(self) -> Self:
+        """The real part."""
+        return self._apply("complex_real", self)
+
+    @property
+    def imag(self) -> Self:
+        """The imaginary part."""
+        return self._apply("complex_imag", self)
+
+    def conj(self) -> Self:
+        """The conjugate."""
+        return self._apply("complex_conj", self)
+
+    def angle(self) -> Self:
+        """The argument, in [−π, π]."""
+        return self._apply("complex_angle", self)

@@ -1,0 +1,90 @@
+"""What the lazy layer needs from an array library."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+if TYPE_CHECKING:
+    from .tensor import GenericLazyTensor
+
+Array: TypeAlias = Any
+
+# A dtype is its name. This prefix marks one that yields to any other of its kind, as a 0-d tensor's does in PyTorch.
+WEAK = "~"
+REAL_PART = {"complex32": "float16", "complex64": "float32", "complex128": "float64"}
+FLOATS = ("float16", "bfloat16", "float32", "float64")
+INTEGERS = ("int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64")
+
+
+class Library(ABC):
+    """Arrays are otherwise only indexed, reshaped, compared and negated."""
+
+    name: str  # of the binding's module in this package
+    real_class: type[GenericLazyTensor]
+    complex_class: type[GenericLazyTensor]
+
+    @abstractmethod
+    def adopt(self, x: object) -> Array | None:
+        """`x` as an array of this library, sharing its data, or None if it is not one."""
+
+    @abstractmethod
+    def dtype_of(self, x: Array) -> str: ...
+
+    @abstractmethod
+    def promote_types(self, a: str, b: str) -> str: ...
+
+    @abstractmethod
+    def default_float(self) -> str: ...
+
+    @abstractmethod
+    def scalars(self, values: Sequence[Any], dtype: str) -> Array:
+        """Python numbers as a parameter of shape (1, 1, n)."""
+
+    @abstractmethod
+    def arange(self, count: int, like: Array) -> Array: ...
+
+    @abstractmethod
+    def zeros(self, shape: Sequence[int], dtype: str, like: Array) -> Array: ...
+
+    @abstractmethod
+    def cast(self, x: Array, dtype: str) -> Array: ...
+
+    @abstractmethod
+    def where(self, condition: Array, a: Array | float, b: Array | float) -> Array: ...
+
+    @abstractmethod
+    def concatenate(self, arrays: Sequence[Array], axis: int) -> Array: ...
+
+    @abstractmethod
+    def take_points(self, points: Array, indices: Array) -> Array:
+        """Rows (batch..., n) of points (batch..., N, D), whose batch axes broadcast to those of the indices."""
+
+    @abstractmethod
+    def as_real(self, z: Array) -> Array:
+        """Complex numbers as interleaved pairs along the last axis."""
+
+    @abstractmethod
+    def as_complex(self, x: Array) -> Array: ...
+
+    @abstractmethod
+    def copy_into(self, out: Array, result: Array) -> Array: ...
+
+    @abstractmethod
+    def is_differentiated(self, arrays: Sequence[Array]) -> bool:
+        """Whether a derivative may be asked of a result computed from these."""
+
+    @abstractmethod
+    def reduce(self, spec: str, arrays: Sequence[Array], backend: str, device_id: int) -> list[Array]:
+        """Run a spec, under the library's own differentiation."""
+
+    def promote(self, a: str | None, b: str | None) -> str | None:
+        """The dtype of a formula over two others; None is that of Python numbers."""
+        if a is None or b is None or a == b:
+            return a or b
+        plain_a, plain_b = a.lstrip(WEAK), b.lstrip(WEAK)
+        if (a == plain_a) == (b == plain_b):
+            return a[: len(a) - len(plain_a)] + self.promote_types(plain_a, plain_b)
+        strong, weak = (plain_a, plain_b) if a == plain_a else (plain_b, plain_a)
+        return weak if weak in FLOATS and strong not in FLOATS else strong

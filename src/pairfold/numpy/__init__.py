@@ -1,0 +1,5 @@
+"""Lazy tensors over NumPy arrays."""
+
+from .tensor import ComplexLazyTensor, LazyTensor, Pm, Vi, Vj
+
+__all__ = ["ComplexLazyTensor", "LazyTensor", "Pm", "Vi", "Vj"]

@@ -1,0 +1,31 @@
+"""The lazy tensor classes of this binding."""
+
+from typing import Any
+
+from ..lazy.complex import ComplexGenericLazyTensor
+from ..lazy.dispatch import dispatch
+from ..lazy.tensor import GenericLazyTensor
+from ..lazy.variables import constructor
+from .library import LIBRARY
+
+
+class LazyTensor(GenericLazyTensor):
+    """A formula over all pairs of NumPy points, computed only when it is reduced."""
+
+    __slots__ = ()
+    _library = LIBRARY
+
+    def __array_ufunc__(self, ufunc: Any, method: str, *operands: Any, **options: Any) -> Any:
+        # NumPy wraps a scalar on the left of a comparison in a 0-d array, which would promote the formula.
+        plain = [x[()] if getattr(x, "shape", None) == () and not isinstance(x, LazyTensor) else x for x in operands]
+        return dispatch(ufunc.__name__, plain) if method == "__call__" and not options else NotImplemented
+
+
+class ComplexLazyTensor(ComplexGenericLazyTensor, LazyTensor):
+    """A `LazyTensor` with complex values."""
+
+    __slots__ = ()
+
+
+LIBRARY.real_class, LIBRARY.complex_class = LazyTensor, ComplexLazyTensor
+Vi, Vj, Pm = (constructor(LazyTensor, category) for category in range(3))

@@ -1,0 +1,102 @@
+"""Tensors in and out of the engine."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from ..lazy import execution, term
+from ..lazy.library import WEAK, Array, Library
+from . import autograd
+
+# These build graphs, which the compiler must not trace; their results depend on their arguments alone.
+# This is what torch.compiler.assume_constant_result does, without the second that importing Dynamo takes.
+for _function in (term.signature, execution.pairs_spec, execution.indices_spec):
+    _function._dynamo_marked_constant = True  # type: ignore[union-attr]
+
+_NAMES = {dtype: str(dtype).removeprefix("torch.") for dtype in vars(torch).values() if isinstance(dtype, torch.dtype)}
+_DTYPES = {name: dtype for dtype, name in _NAMES.items()}
+
+
+class TorchLibrary(Library):
+    name = "torch"
+    compiler_is_prepared = False
+
+    def require_ordered_matmul(self) -> None:
+        """Until `compiling` is imported, Dynamo hands over K @ v and v @ K in the same way."""
+        if torch.compiler.is_compiling() and not self.compiler_is_prepared:
+            from . import compiling  # noqa: F401
+
+            torch._dynamo.graph_break(msg="pairfold has now prepared the compiler for `@`; compile again")
+
+    def adopt(self, x: object) -> Array | None:
+        if not isinstance(x, torch.Tensor):
+            return None
+        if x.layout != torch.strided or x.is_nested:
+            raise TypeError(f"only dense tensors are supported, but this one has layout {x.layout}; use x.to_dense()")
+        if torch.compiler.is_compiling():
+            from . import compiling  # noqa: F401
+        if x.is_meta:
+            raise TypeError("a meta tensor holds no data to reduce; move it to a real device")
+        return x
+
+    def dtype_of(self, x: Array) -> str:
+        return _NAMES[x.dtype] if x.ndim else WEAK + _NAMES[x.dtype]
+
+    def promote_types(self, a: str, b: str) -> str:
+        return _NAMES[torch.promote_types(_DTYPES[a], _DTYPES[b])]
+
+    def default_float(self) -> str:
+        return _NAMES[torch.get_default_dtype()]
+
+    def scalars(self, values: Sequence[Any], dtype: str) -> Array:
+        if torch.compiler.is_compiling():  # torch.tensor(values) would compile again for each new value
+            one = torch.ones((1, 1, 1), dtype=_DTYPES[dtype], device="cpu")
+            return torch.cat([one * value for value in values], -1)
+        return torch.tensor([[values]], dtype=_DTYPES[dtype], device="cpu")
+
+    def arange(self, count: int, like: Array) -> Array:
+        return torch.arange(count, device=like.device)
+
+    def zeros(self, shape: Sequence[int], dtype: str, like: Array) -> Array:
+        return torch.zeros(shape, dtype=_DTYPES[dtype], device=like.device)
+
+    def cast(self, x: Array, dtype: str) -> Array:
+        return x.to(_DTYPES[dtype])
+
+    def where(self, condition: Array, a: Array | float, b: Array | float) -> Array:
+        return torch.where(condition, a, b)
+
+    def concatenate(self, arrays: Sequence[Array], axis: int) -> Array:
+        return torch.cat(list(arrays), axis)
+
+    def take_points(self, points: Array, indices: Array) -> Array:
+        # Gradients are added up in at least float32, and with no copy of points that batch entries share.
+        points = points.float() if points.dtype in (torch.float16, torch.bfloat16) else points
+        *batch, count, width = points.shape
+        entries = torch.arange(points.numel() // (count * width), device=indices.device).reshape([*batch, 1])
+        return points.reshape(-1, width)[entries * count + indices]
+
+    def as_real(self, z: Array) -> Array:
+        return torch.view_as_real(z.resolve_conj()).reshape(*z.shape[:-1], 2 * z.shape[-1])
+
+    def as_complex(self, x: Array) -> Array:
+        return torch.complex(x[..., 0::2], x[..., 1::2])
+
+    def copy_into(self, out: Array, result: Array) -> Array:
+        return out.copy_(result)
+
+    def is_differentiated(self, arrays: Sequence[Array]) -> bool:
+        return autograd.is_differentiated(arrays)
+
+    def reduce(self, spec: str, arrays: Sequence[Array], backend: str, device_id: int) -> list[Array]:
+        if torch.compiler.is_compiling():
+            from .compiling import traced_reduce
+
+            return list(traced_reduce(spec, backend, device_id, *arrays))
+        return list(autograd.reduce(spec, backend, device_id, *arrays))
+
+
+LIBRARY = TorchLibrary()

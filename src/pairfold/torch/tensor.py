@@ -1,0 +1,45 @@
+"""The lazy tensor classes of this binding."""
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from ..lazy.complex import ComplexGenericLazyTensor
+from ..lazy.dispatch import dispatch
+from ..lazy.tensor import GenericLazyTensor
+from ..lazy.variables import constructor
+from .library import LIBRARY
+
+
+class LazyTensor(GenericLazyTensor):
+    """A formula over all pairs of PyTorch points, computed only when it is reduced."""
+
+    __slots__ = ()
+    _library = LIBRARY
+    __array_ufunc__ = None  # so that a NumPy scalar on the left defers to our reflected operators
+
+    def matvec(self, v: Any) -> Any:
+        """K @ v. A NumPy vector, as SciPy's solvers pass, gives a NumPy result."""
+        if not isinstance(v, np.ndarray):
+            return self @ v
+        with torch.no_grad():
+            return (self @ torch.tensor(np.ascontiguousarray(v), device=self.variables[0].device)).numpy(force=True)
+
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, operands: Any = (), options: Any = None) -> Any:
+        name = function.__name__
+        if name == "matmul":
+            LIBRARY.require_ordered_matmul()
+        # torch.equal, unlike NumPy's, is not element-wise.
+        return NotImplemented if options or name == "equal" else dispatch(name, operands)
+
+
+class ComplexLazyTensor(ComplexGenericLazyTensor, LazyTensor):
+    """A `LazyTensor` with complex values."""
+
+    __slots__ = ()
+
+
+LIBRARY.real_class, LIBRARY.complex_class = LazyTensor, ComplexLazyTensor
+Vi, Vj, Pm = (constructor(LazyTensor, category) for category in range(3))
