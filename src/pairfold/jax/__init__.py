@@ -1,0 +1,5 @@
+"""Lazy tensors over JAX arrays, under any nesting of JAX's transformations."""
+
+from .tensor import ComplexLazyTensor, LazyTensor, Pm, Vi, Vj
+
+__all__ = ["ComplexLazyTensor", "LazyTensor", "Pm", "Vi", "Vj"]

@@ -1,0 +1,85 @@
+"""JAX arrays in and out of the engine."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.dtypes import canonicalize_dtype
+
+from ..lazy.library import WEAK, Array, Library
+from . import primitive
+
+
+class JaxLibrary(Library):
+    """Unless x64 mode is on, every 64-bit dtype stands for its 32-bit one."""
+
+    name = "jax"
+
+    def adopt(self, x: object) -> Array | None:
+        return x if isinstance(x, jax.Array) else jnp.asarray(x) if isinstance(x, np.ndarray) else None
+
+    def dtype_of(self, x: Array) -> str:
+        return (WEAK if x.ndim == 0 and x.weak_type else "") + str(x.dtype.name)
+
+    def promote_types(self, a: str, b: str) -> str:
+        return str(canonicalize_dtype(jnp.promote_types(a, b)).name)
+
+    def default_float(self) -> str:
+        return str(canonicalize_dtype("float64").name)
+
+    def nowhere(self) -> int:
+        return int(np.iinfo(canonicalize_dtype("int64")).max)
+
+    def scalars(self, values: Sequence[Any], dtype: str) -> Array:
+        return jnp.asarray(np.array(values, canonicalize_dtype(dtype), ndmin=3))
+
+    def arange(self, count: int, like: Array) -> Array:
+        return jnp.arange(count)
+
+    def zeros(self, shape: Sequence[int], dtype: str, like: Array) -> Array:
+        return jnp.zeros(shape, canonicalize_dtype(dtype))
+
+    def cast(self, x: Array, dtype: str) -> Array:
+        return x.astype(canonicalize_dtype(dtype))
+
+    def where(self, condition: Array, a: Array | float, b: Array | float) -> Array:
+        return jnp.where(condition, a, b)
+
+    def concatenate(self, arrays: Sequence[Array], axis: int) -> Array:
+        return jnp.concatenate(list(arrays), axis)
+
+    def take_points(self, points: Array, indices: Array) -> Array:
+        # Gradients are added up in at least float32.
+        points = points.astype(np.float32) if points.dtype in (jnp.float16, jnp.bfloat16) else points
+        return jnp.take_along_axis(points[(None,) * (indices.ndim + 1 - points.ndim)], indices[..., None], -2)
+
+    def as_real(self, z: Array) -> Array:
+        return jnp.stack([z.real, z.imag], -1).reshape(*z.shape[:-1], 2 * z.shape[-1])
+
+    def as_complex(self, x: Array) -> Array:
+        return jax.lax.complex(x[..., 0::2], x[..., 1::2])
+
+    def copy_into(self, out: Array, result: Array) -> Array:
+        raise TypeError("JAX arrays are immutable, so out= is not supported; use the returned array")
+
+    def is_differentiated(self, arrays: Sequence[Array]) -> bool:
+        # What is being traced now may be differentiated later.
+        return any(isinstance(x, jax.core.Tracer) for x in arrays)
+
+    def solve(self, solver: Any, b: Array, arrays: Sequence[Array]) -> Array:
+        if self.is_differentiated([b, *arrays]):
+            raise NotImplementedError(
+                "solve cannot run under jit, vmap or a derivative, since Python decides when it stops; "
+                "use jax.scipy.sparse.linalg.cg(lambda v: K @ v + alpha * v, b) there"
+            )
+        return solver.solution(b, arrays)
+
+    def reduce(self, spec: str, arrays: Sequence[Array], backend: str, device_id: int) -> list[Array]:
+        return primitive.reduce(spec, arrays, backend=backend, device_id=device_id)
+
+
+LIBRARY = JaxLibrary()
