@@ -1,0 +1,54 @@
+"""Dask arrays in and out of the engine."""
+
+# mypy: allow-untyped-calls
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import dask.array as da
+import numpy as np
+
+from ..lazy.library import Array
+from ..numpy.library import NumPyLibrary
+from . import graph
+
+
+class DaskLibrary(NumPyLibrary):
+    """Dask has NumPy's dtypes, and NumPy's functions hand Dask arrays over to it without computing them."""
+
+    name = "dask"
+
+    def adopt(self, x: object) -> Array | None:
+        if not isinstance(x, da.Array):
+            return None if (array := super().adopt(x)) is None else da.from_array(array)
+        if any(map(math.isnan, x.shape)):
+            raise ValueError(f"a Dask array of shape {x.shape} has chunks of unknown size; use x.compute_chunk_sizes()")
+        super().adopt(x._meta)  # which refuses masked chunks
+        return x
+
+    def arange(self, count: int, like: Array) -> Array:
+        return da.arange(count, dtype=np.int64)
+
+    def as_real(self, z: Array) -> Array:
+        return z.rechunk({-1: -1}).view(z.real.dtype)
+
+    def as_complex(self, x: Array) -> Array:
+        return x.view(f"c{2 * x.itemsize}")
+
+    def copy_into(self, out: Array, result: Array) -> Array:
+        raise TypeError("a Dask result is not computed yet, so out= is not supported; use result.store(out)")
+
+    def solve(self, solver: Any, b: Array, arrays: Sequence[Array]) -> Array:
+        raise NotImplementedError(
+            "solve is not available for Dask arrays, since each iteration needs computed values; "
+            "use pairfold.numpy, or DTensors in pairfold.torch"
+        )
+
+    def reduce(self, spec: str, arrays: Sequence[Array], backend: str, device_id: int) -> list[Array]:
+        return graph.reduce(spec, arrays, backend, device_id)
+
+
+LIBRARY = DaskLibrary()

@@ -1,0 +1,24 @@
+"""The lazy tensor classes of this binding."""
+
+from ..lazy.complex import ComplexGenericLazyTensor
+from ..lazy.tensor import GenericLazyTensor
+from ..lazy.variables import constructor
+from .library import LIBRARY
+
+
+class LazyTensor(GenericLazyTensor):
+    """A formula over all pairs of Dask points. Reducing it gives a Dask array, and still computes nothing."""
+
+    __slots__ = ()
+    _library = LIBRARY
+    __array_ufunc__ = None  # so that an array on the left defers to our reflected operators
+
+
+class ComplexLazyTensor(ComplexGenericLazyTensor, LazyTensor):
+    """A `LazyTensor` with complex values."""
+
+    __slots__ = ()
+
+
+LIBRARY.real_class, LIBRARY.complex_class = LazyTensor, ComplexLazyTensor
+Vi, Vj, Pm = (constructor(LazyTensor, category) for category in range(3))
