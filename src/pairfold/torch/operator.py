@@ -2,46 +2,16 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 
-from ..backends import engine, reference
 from ..backends.devices import run_on_host_arrays, warn_once
+from ..backends.gpu import dispatch
+from ..backends.gpu.fallback import TorchNamespace as TorchNamespace
 from ..formula.node import Kind
-from ..plan.ranges import BlockMask
 from ..reductions.reduction import parse
-
-
-class TorchNamespace:
-    """The reference back end's array namespace, on any device."""
-
-    def __init__(self, precision: str, device: torch.device) -> None:
-        self.dtypes = {Kind.FLOAT: getattr(torch, precision), Kind.INT: torch.int64, Kind.BOOL: torch.bool}
-        self.device, self.largest = device, torch.finfo(self.dtypes[Kind.FLOAT]).max
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(torch, name)
-
-    def convert(self, x: Any, kind: Kind) -> torch.Tensor:
-        return torch.as_tensor(x, dtype=self.dtypes[kind]).to(self.device)
-
-    def to_float(self, x: torch.Tensor) -> torch.Tensor:
-        return self.convert(x, Kind.FLOAT)
-
-    def arange(self, count: int) -> torch.Tensor:
-        return torch.arange(count, device=self.device)
-
-    def zeros(self, shape: Sequence[int], like: torch.Tensor) -> torch.Tensor:
-        return like.new_zeros(shape)
-
-    def sort_order(self, x: torch.Tensor) -> torch.Tensor:
-        return torch.argsort(x, dim=-2, stable=True)
-
-    def take_along_axis(self, x: torch.Tensor, order: torch.Tensor, axis: int) -> torch.Tensor:
-        return x.gather(axis, order)
 
 
 def _device(arrays: Sequence[torch.Tensor]) -> torch.device:
@@ -58,11 +28,19 @@ def _as_numpy(x: torch.Tensor) -> Any:
     return x.numpy(force=True)
 
 
-def _evaluate_with_torch(device: torch.device, spec: str, inputs: Sequence[Any], mask: BlockMask | None) -> list[Any]:
-    reduction = parse(spec)
-    with torch.no_grad(), torch.autocast(device.type, enabled=False):
-        outputs = reference.run(reduction, inputs, mask, TorchNamespace(reduction.precision, device))
-    return [output.contiguous() for output in outputs]
+def _run_on_device(spec: str, backend: str, device_id: int, arrays: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    count = len(parse(spec).inputs)
+    device = _device(arrays[:count])
+    if device_id != -1 and device.type != "cpu" and device_id != (device.index or 0):
+        raise ValueError(f"device_id={device_id}, but the tensors are on {device}; move them, or leave device_id out")
+    if backend == "CPU":
+        return [x.to(device) for x in run(spec, backend, -1, [x.cpu() for x in arrays])]
+    obstacle = None if backend == "reference" else dispatch.obstacle(device)
+    if obstacle is not None:
+        warn_once(f"pairfold uses slower array operations, because {obstacle}")
+    evaluate = dispatch.uncompiled(device) if obstacle or backend == "reference" else dispatch.compiled(device)
+    arguments = [*[x.detach() for x in arrays[:count]], *map(_as_numpy, arrays[count:])]
+    return dispatch.run(spec, arguments, evaluate, device)
 
 
 def run(spec: str, backend: str, device_id: int, arrays: Sequence[torch.Tensor]) -> list[torch.Tensor]:
@@ -70,16 +48,7 @@ def run(spec: str, backend: str, device_id: int, arrays: Sequence[torch.Tensor])
         return [
             torch.from_numpy(x) for x in run_on_host_arrays(spec, [_as_numpy(x) for x in arrays], backend, device_id)
         ]
-    count = len(parse(spec).inputs)
-    device = _device(arrays[:count])
-    if backend != "reference":
-        warn_once(f"pairfold has no compiled kernels for {device.type} tensors, and uses slower array operations")
-
-    def zeros(shape: Sequence[int], dtype: str) -> torch.Tensor:
-        return torch.zeros(shape, dtype=getattr(torch, dtype), device=device)
-
-    arguments = [*[x.detach() for x in arrays[:count]], *map(_as_numpy, arrays[count:])]
-    return engine.run(spec, arguments, functools.partial(_evaluate_with_torch, device), zeros)
+    return _run_on_device(spec, backend, device_id, arrays)
 
 
 def _run_contiguous(spec: str, backend: str, device_id: int, arrays: Sequence[torch.Tensor]) -> list[torch.Tensor]:

@@ -1,0 +1,83 @@
+"""The Triton expression for each element-wise primitive."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+from ...formula.node import Kind, Node
+from .source import Source
+
+# Triton has no function of its own for these, or only a rough one.
+LIBDEVICE = ("expm1", "log", "log1p", "pow", "sin", "cos", "asin", "acos", "atan", "atan2", "tanh")
+
+_COMMON = {
+    "add": "{} + {}",
+    "subtract": "{} - {}",
+    "multiply": "{} * {}",
+    "negative": "{} * -1",  # some releases compute -x as 0 - x, which loses the sign of zero
+    "less": "{} < {}",
+    "less_equal": "{} <= {}",
+    "equal": "{} == {}",
+    "logical_and": "{} & {}",
+    "logical_or": "{} | {}",
+    "logical_not": "~{}",
+    "where": "tl.where({}, {}, {})",
+    "broadcast": "{}",
+    "to_int": "tl.where(tl.abs({0}) < 2.0**63, {0}, -(2.0**63)).to(tl.int64)",
+    "truncating_divide": "{} // {}",
+    **{name: f"tl.{name}({{}})" for name in ("abs", "floor", "erf")},
+    **{name: f"libdevice.{name}({'{}, {}' if name in ('pow', 'atan2') else '{}'})" for name in LIBDEVICE},
+}
+_BY_PRECISION = {
+    "float32": {
+        "to_float": "{}.to(tl.float32)",
+        "divide": "tl.div_rn({}, {})",
+        "quick_divide": "{} / {}",
+        "sqrt": "tl.sqrt_rn({})",
+        "quick_sqrt": "tl.sqrt({})",
+        # The instruction reads a subnormal number as 0, and must not answer it with infinity.
+        "rsqrt": "tl.where(tl.abs({0}) < 1.1754943508222875e-38, 0.0, tl.rsqrt({0}))",
+        "exp2": "tl.exp2({})",
+    },
+    "float64": {
+        "to_float": "{}.to(tl.float64)",
+        "divide": "{} / {}",
+        "sqrt": "tl.sqrt({})",
+        "rsqrt": "tl.where({0} == 0, 0.0, 1.0 / tl.sqrt({0}))",
+        "exp": "tl.exp({})",
+    },
+}
+
+
+def instruction(node: Node, precision: str) -> str:
+    """A format for the node's operands."""
+    return _COMMON.get(node.op) or _BY_PRECISION[precision][node.op]
+
+
+def extreme(fold: Node, best: str | None, value: str) -> str:
+    """The next minimum or maximum of a fold. Unlike `tl.minimum`, it keeps NaN."""
+    if best is None:
+        return value
+    return f"tl.where(({value} {'<' if fold.op == 'min' else '>'} {best}) | ~({value} == {value}), {value}, {best})"
+
+
+class Summand:
+    """A term of a sum, taken apart so that its product fuses with the addition.
+
+    Only sums fuse. A score that fused with the subtraction of its own maximum would not give exp(0).
+    """
+
+    def __init__(self, source: Source, node: Node, is_given: Callable[[Node], bool]) -> None:
+        self.zero, self.condition = source.constant(0, node.kind), []
+        if node.op == "where" and node.args[2].number == 0 and not is_given(node):
+            self.condition, node = [node.args[0]], node.args[1]
+        fuses = node.op == "multiply" and node.kind is Kind.FLOAT and not is_given(node)
+        self.inputs = [*self.condition, *(node.args if fuses else [node])]
+
+    def add_to(self, total: str | None, values: Sequence[str]) -> str:
+        factors = values[len(self.condition) :]
+        if total is None:
+            result = " * ".join(factors)
+        else:
+            result = f"tl.fma({', '.join(factors)}, {total})" if factors[1:] else f"{total} + {factors[0]}"
+        return f"tl.where({values[0]}, {result}, {total or self.zero})" if self.condition else result
