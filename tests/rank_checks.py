@@ -11,10 +11,12 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
+from binding_features import assert_right_or_refused
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 from torch.testing import assert_close
 
+import pairfold.torch
 from pairfold.torch import LazyTensor, Pm, Vi, Vj, distributed
 
 TIMEOUT_SECONDS = 60
@@ -186,14 +188,32 @@ def block_sparse_ranges_use_global_indices():
 
 @check
 def solve_and_its_gradients_match_one_process():
-    def lazy(x, b, p):
-        return (-Pm(p) * Vi(x).sqdist(Vj(x))).exp().solve(b, alpha=0.5, eps=1e-11)
+    def lazy(x, b, p, alpha):
+        return (-Pm(p) * Vi(x).sqdist(Vj(x))).exp().solve(b, alpha=alpha, eps=1e-11)
 
-    def dense(x, b, p):
-        return torch.linalg.solve((-p * squared_distances(x, x)).exp() + 0.5 * torch.eye(len(x)), b)
+    def dense(x, b, p, alpha):
+        return torch.linalg.solve((-p * squared_distances(x, x)).exp() + alpha * torch.eye(len(x)), b)
 
     for count in (4, 13):
-        assert_same_with_gradients(lazy, dense, problem(1, count)[1:])
+        assert_same_with_gradients(lazy, dense, (*problem(1, count)[1:], torch.tensor(0.5, dtype=torch.float64)))
+    x = sharded(normal(6, 3))
+    with pytest.raises(NotImplementedError, match="precondition="):
+        (Vi(x) | Vj(x)).solve(x, precondition=2)
+
+
+@check
+def matrix_features_are_right_or_refused():
+    refusals = {"nonzero": "depends on the data", "diagonal": "gathers points", "argKmin of all": "gathers points"}
+    assert_right_or_refused(pairfold.torch, lambda x: sharded(torch.tensor(x)), lambda f: whole(f()).numpy(), refusals)
+
+
+@check
+def stored_matrices_and_dense_results_have_gradients():
+    assert_same_with_gradients(
+        lambda x, y, w: (Vi(x).sqdist(Vj(y)) * LazyTensor.from_dense(w)).tril(1).dense(),
+        lambda x, y, w: (squared_distances(x, y) * w).tril(1),
+        (*problem(4, 7)[:2], normal(4, 7)),
+    )
 
 
 @check

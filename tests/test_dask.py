@@ -2,10 +2,13 @@
 
 import contextlib
 import os
+import runpy
 import signal
+from pathlib import Path
 
 import numpy as np
 import pytest
+from binding_features import assert_right_or_refused
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy.spatial.distance import cdist
 from scipy.special import logsumexp, softmax
@@ -136,8 +139,20 @@ def test_every_core_gets_a_task_and_each_task_one_thread(monkeypatch):
     assert_allclose(found, x * x.sum())
 
 
+def test_matrix_features_are_right_or_refused():
+    refusals = {"nonzero": "depends on the data", "diagonal": "gathers points", "argKmin of all": "gathers points"}
+    assert_right_or_refused(pairfold.dask, lambda x: da.from_array(x, 2), lambda f: f().compute(), refusals)
+
+
+def test_the_example_runs(capsys):
+    runpy.run_path(str(Path(__file__).parents[1] / "examples" / "dask_neighbours.py"), run_name="__main__")
+    assert "4001" in capsys.readouterr().out
+
+
 def test_what_dask_cannot_do_is_refused():
     x = da.from_array(X, 5)
+    with pytest.raises(NotImplementedError, match="solve is not available"):
+        Vi(x).sqdist(Vj(x)).solve(x)
     with pytest.raises(ValueError, match="compute_chunk_sizes"):
         Vi(x[x[:, 0] > 0])
     with pytest.raises(TypeError, match="masked"):

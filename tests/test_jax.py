@@ -1,16 +1,20 @@
 """The JAX binding, against the same functions written densely in float64."""
 
 import os
+import runpy
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
+from binding_features import assert_right_or_refused
 
 jax = pytest.importorskip("jax")
 
 import jax.numpy as jnp  # noqa: E402
 
+import pairfold.jax  # noqa: E402
 from pairfold.jax import LazyTensor, Pm, Vi, Vj  # noqa: E402
 
 # JAX remembers the dtype that it gave a NumPy array, so these are passed as they are in x64 mode only.
@@ -164,6 +168,48 @@ def test_complex_values_are_differentiable(x64):
     z = B[:, :1] + 1j * B[:, 1:]
     lazy, dense = lambda x, z: (1j * (Vi(x) | Vj(Y))).exp() @ z, lambda x, z: jnp.exp(1j * x @ Y.T) @ z
     assert_close(*[jax.jit(jax.value_and_grad(lambda *a, f=f: abs(f(*a)).sum(), (0, 1)))(X, z) for f in (lazy, dense)])
+
+
+def test_matrix_features_are_right_or_refused_under_jit(x64):
+    refusals = {"nonzero": "depends on the data"}
+    assert_right_or_refused(pairfold.jax, jnp.asarray, lambda f: np.asarray(jax.jit(f)()), refusals)
+
+
+def test_nonzero_works_outside_jit(x64):
+    assert_close((lazy_distances(X, Y, P) < 3).nonzero(), (distances(X, Y, P) < 3).nonzero())
+
+
+def test_stored_matrices_tables_and_dense_results_have_gradients(x64):
+    def lazy(x, w, table):
+        d = lazy_distances(x, Y, P)
+        return (d * LazyTensor.from_dense(w) * pairfold.jax.take(table, (d < 3).long())).tril(1).dense()
+
+    def dense(x, w, table):
+        d = distances(x, Y, P)
+        return jnp.tril(d * w * table[(d < 3).astype(int)], 1)
+
+    assert_close(*[jax.jit(jax.grad(loss(f), (0, 1, 2)))(X, X @ Y.T, B[0]) for f in (lazy, dense)])
+
+
+def test_solve_is_eager_and_the_solver_that_it_recommends_is_differentiable(x64):
+    def kernel(p):
+        return (-lazy_distances(Y, Y, p)).exp()
+
+    def by_cg(p):
+        return jax.scipy.sparse.linalg.cg(lambda v: kernel(p) @ v + 0.5 * v, B, tol=1e-13)[0]
+
+    def dense(p):
+        return jnp.linalg.solve(jnp.exp(-distances(Y, Y, p)) + 0.5 * jnp.eye(len(Y)), B)
+
+    assert_close(kernel(P).solve(B, alpha=0.5, eps=1e-12), dense(P))
+    assert_close(*[jax.jit(jax.value_and_grad(loss(f)))(P) for f in (by_cg, dense)])
+    with pytest.raises(NotImplementedError, match=r"linalg\.cg"):
+        jax.grad(lambda p: kernel(p).solve(B).sum())(P)
+
+
+def test_the_example_runs(capsys):
+    runpy.run_path(str(Path(__file__).parents[1] / "examples" / "jax_flow.py"), run_name="__main__")
+    assert "mean radius: 1.00" in capsys.readouterr().out
 
 
 def test_what_jax_cannot_do_is_refused(x64):

@@ -2,8 +2,10 @@
 
 import json
 import os
+import socket
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -39,3 +41,18 @@ def test_every_check_passes_on_every_rank(size, tmp_path):
         pytest.fail("\n".join(failures.values()), pytrace=False)
     names = list(rank_checks.CHECKS)
     assert [list(outcome) for outcome in outcomes] == [names[:-1] if rank == 1 else names for rank in range(size)]
+
+
+def test_the_example_runs_under_torchrun():
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    example = Path(__file__).parents[1] / "examples" / "ranks_regression.py"
+    options = ["--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}"]
+    command, cpu_only = [sys.executable, "-m", "torch.distributed.run", *options, example], {"CUDA_VISIBLE_DEVICES": ""}
+    with subprocess.Popen(command, env=os.environ | LOOPBACK | cpu_only, stdout=subprocess.PIPE, text=True) as launcher:
+        try:
+            output, _ = launcher.communicate(timeout=200)
+        finally:
+            launcher.terminate()  # unlike a kill, this lets it stop its ranks
+    assert launcher.returncode == 0
+    assert "2000 points on 2 ranks" in output

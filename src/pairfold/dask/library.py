@@ -32,6 +32,9 @@ class DaskLibrary(NumPyLibrary):
     def arange(self, count: int, like: Array) -> Array:
         return da.arange(count, dtype=np.int64)
 
+    def can_gather(self, x: Array) -> bool:
+        return False
+
     def as_real(self, z: Array) -> Array:
         return z.rechunk({-1: -1}).view(z.real.dtype)
 
