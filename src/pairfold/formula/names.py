@@ -146,8 +146,9 @@ KEOPS_NAMES: dict[str, Name] = {
 
 NAMES: dict[str, Name] = {
     **KEOPS_NAMES,
-    **_plain("f", "Tanh Sigmoid Softplus Erf Log1p Expm1 Sinc Detach Not=logical_not"),
-    **_plain("f g", "Minimum Maximum Hypot And=logical_and Or=logical_or DifferenceMatrix=difference_matrix"),
+    **_plain("f", "Tanh Sigmoid Softplus Erf Log1p Expm1 Sinc Detach Mean Prod Long Not=logical_not"),
+    **_plain("f g", "Minimum Maximum Hypot Quotient And=logical_and Or=logical_or DifferenceMatrix=difference_matrix"),
+    **_plain("u", "Matern32 Matern52"),
     "Where": Name("where", "condition a b"),
     "Complex": Name("complex", "real imaginary"),
     **_plain("z", "ComplexLog=complex_log ComplexSqrt=complex_sqrt ComplexSin=complex_sin ComplexCos=complex_cos"),
@@ -156,6 +157,8 @@ NAMES: dict[str, Name] = {
     "ComplexRealMult": Name("complex_scale", "r z"),
     "ComplexRealDivide": Name("complex_shrink", "z r"),
 }
+# The operations on a formula and one of its variables.
+CALCULUS = frozenset(entry.operation for entry in NAMES.values() if VARIABLE_PARAMETER in entry.parameters.split())
 
 
 class Operator(NamedTuple):
@@ -177,6 +180,7 @@ OPERATORS = {
     "-": Operator("Subtract", 4),
     "*": Operator("Mult", 5),
     "/": Operator("Divide", 5),
+    "//": Operator("Quotient", 5),
     "%": Operator("Mod", 5),
     "**": Operator("Pow", 7),
 }

@@ -10,19 +10,22 @@ from typing import Any, NamedTuple, TypeAlias
 from . import names
 from .aliases import LARGEST_WIDTH, Variable, read_aliases
 from .node import Kind, Node, placeholder, variable, walk
+from .recurrences import LONGEST_SEQUENCE
 from .registry import OPERATIONS
 
 LONGEST_TEXT = 200_000
 DEEPEST_BRACKETS = 100
 DEEPEST_NESTING = 1_000  # a chain such as a + b + c nests one level for each operator
-MOST_NODES = 200_000
+MOST_NODES = 100_000
 LONGEST_LIST = 16
+_NODES_PER_DIAGONAL = 40
+_TRACES = ("divergence", "laplacian", "trace_operator")
 
 # Steps that are not operations: a variable, and a number that is passed at run time.
 VARIABLE, NUMBER = "variable", "number"
 
 _SYMBOLS: dict[type[ast.AST], str] = {
-    ast.Add: "+", ast.Sub: "-", ast.Mult: "*", ast.Div: "/", ast.Mod: "%", ast.Pow: "**",
+    ast.Add: "+", ast.Sub: "-", ast.Mult: "*", ast.Div: "/", ast.FloorDiv: "//", ast.Mod: "%", ast.Pow: "**",
     ast.BitOr: "|", ast.BitAnd: "&", ast.USub: "-", ast.Invert: "~",
     ast.Lt: "<", ast.LtE: "<=", ast.Gt: ">", ast.GtE: ">=", ast.Eq: "==", ast.NotEq: "!=",
 }  # fmt: skip
@@ -62,13 +65,14 @@ class Program(NamedTuple):
     labels: list[str]  # what errors call each argument
 
 
-def _passes(operation: str, nodes: Sequence[Node]) -> int:
-    """How many times a calculus operation walks over its formula; 0 for any other."""
-    if operation in ("divergence", "laplacian", "trace_operator"):
-        return nodes[1].width
-    return (
-        nodes[0].width if operation == "grad_matrix" else int(operation in ("grad", "diff", "adjoint", "sum_operator"))
-    )
+def _expansion(operation: str, nodes: Sequence[Node]) -> int:
+    """Roughly how many nodes an operation would make, if it can be many, so that it is refused before it does."""
+    if operation == "softdtw_sqdist":
+        return _NODES_PER_DIAGONAL * sum(min(x.width, LONGEST_SEQUENCE) for x in nodes[:2])
+    if operation not in names.CALCULUS:
+        return 0
+    passes = nodes[0].width if operation == "grad_matrix" else nodes[1].width if operation in _TRACES else 1
+    return passes * sum(1 + len(node.args) for node in walk(nodes[:1]))
 
 
 class _Recorder:
@@ -113,8 +117,7 @@ class _Recorder:
         step, nodes = Step(operation, attributes, tuple([x.step for x in values])), [x.node for x in values]
         if step in self.values:
             return self.values[step]
-        if passes := _passes(operation, nodes):
-            self._afford(passes * (len(walk(nodes[:1])) + 4))
+        self._afford(_expansion(operation, nodes))
         return self._record(step, OPERATIONS[operation].build(*nodes, *attributes))
 
 
@@ -122,7 +125,7 @@ def _number(tree: ast.expr) -> float | None:
     """The value of a literal with an optional sign."""
     sign = 1
     if isinstance(tree, ast.UnaryOp) and isinstance(tree.op, (ast.USub, ast.UAdd)):
-        tree, sign = tree.operand, -1 if isinstance(tree.op, ast.USub) else 1
+        sign, tree = -1 if isinstance(tree.op, ast.USub) else 1, tree.operand
     if not isinstance(tree, ast.Constant) or isinstance(tree.value, bool) or not isinstance(tree.value, (int, float)):
         return None
     if isinstance(tree.value, int) and tree.value.bit_length() > 1023:

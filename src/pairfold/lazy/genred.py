@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import logging
 from collections.abc import Sequence
 from typing import Any, ClassVar, NamedTuple, Protocol, TypeVar
 
@@ -11,9 +12,13 @@ from ..formula.aliases import read_alias
 from ..formula.names import nearest
 from .binding import call_pending
 from .library import Array, Library
+from .pickling import recipe
 from .request import REDUCTIONS
 from .tensor import GenericLazyTensor
 from .term import FLOAT, SYMBOL, Term
+
+_ARGUMENTS = ("formula", "aliases", "reduction_op", "axis", "opt_arg", "formula2")
+_DERIVED = ("nargs", "_options", "_formula", "_reduction", "_labels")
 
 
 class _Parsed(NamedTuple):
@@ -82,6 +87,8 @@ class GenericGenred:
         if _string("reduction_op", reduction_op) not in REDUCTIONS:
             advice = nearest(reduction_op, REDUCTIONS)
             raise ValueError(f"there is no reduction {reduction_op!r:.60}; the nearest name is {advice}")
+        if dtype is not None or cuda_type is not None:
+            logging.getLogger("pairfold").info("Genred ignores dtype and cuda_type, and follows its arguments' dtype")
         self.formula, self.formula2, self.aliases = formula, formula2, [_string("an alias", a) for a in aliases]
         self.reduction_op, self.axis, self.opt_arg = reduction_op, int(axis), opt_arg
         self._options = {"dtype_acc": dtype_acc, "use_double_acc": use_double_acc, "sum_scheme": sum_scheme, **options}
@@ -93,7 +100,12 @@ class GenericGenred:
         self._formula: GenericLazyTensor = tensors[0]
         self._labels, self.nargs = program.labels, len(program.labels)
         self._reduction: GenericLazyTensor = self._formula.reduction(
-            reduction_op, *tensors[1:], opt_arg=opt_arg, axis=self.axis, call=False, **self._options
+            reduction_op,
+            None if formula2 is None else tensors[1],
+            opt_arg=opt_arg,
+            axis=self.axis,
+            call=False,
+            **self._options,
         )
 
     def __call__(
@@ -113,6 +125,14 @@ class GenericGenred:
         if any([value is not None for value in changes.values()]):  # noqa: C419 (the compiler traces no generator)
             request = type(request)(*request[:-1], request.options.updated(REDUCTIONS[request.name], changes))
         return call_pending(self._reduction, request, args, self._labels)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A Genred is stored as its constructor's arguments, with any attributes that a user has added."""
+        fields = {name: getattr(self, name) for name in _ARGUMENTS}
+        subclass = None if GenericGenred in type(self).__bases__ else type(self)
+        added = {name: value for name, value in vars(self).items() if name not in (*_ARGUMENTS, *_DERIVED)}
+        fields |= {**self._options, "library": self._library.name, "subclass": subclass}
+        return *recipe("genred", fields), added or None
 
     def __repr__(self) -> str:
         formula = self.formula if len(self.formula) <= 200 else f"{self.formula[:200]}..."
