@@ -49,11 +49,11 @@ class Folding:
             shared = self._next_state(RowTile(), kernel.inside)
         except NeedsLanes:
             shared = None
-        if shared and kernel.variant.dot and not kernel.stored_width:
+        if shared and kernel.dot:
             self._matrix_sums = self._with_matrix_sums(shared) is not None
         if kernel.has_products or self._matrix_sums:
             self._lanes_share = shared is not None
-            self.shape = shapes.for_tensor_cores(64 if shared else 32)
+            self.shape = shapes.for_tensor_cores(64 if shared and (is_narrow or self._matrix_sums) else 32)
         elif kernel.variant.few_rows and (shared or is_narrow):
             self._lanes_share, self.shape = shared is not None, shapes.for_few_rows(kernel)
         elif kernel.has_loops or not is_narrow:

@@ -21,6 +21,8 @@ from .tiles import UPRIGHT, Shape
 
 PACK_SHAPE = Shape(rows=64, lanes=1, warps=2)
 _PACKED_CHUNK = 16
+# A tile of the tensor cores is large, and multiplies a formula's code and the memory that its pairs need.
+_LONGEST_BESIDE_PRODUCTS, _MOST_STORED_BESIDE_PRODUCTS = 300, 1024
 
 
 class Variant(NamedTuple):
@@ -41,7 +43,9 @@ class Kernel:
         if reduction.precision == "float32":
             self.direct = with_quick_arithmetic(self.direct)
         products = FeatureProducts(self.axis, len(reduction.inputs))
-        self.roots = products(self.direct) if variant.dot else self.direct
+        fits = self.code <= _LONGEST_BESIDE_PRODUCTS and self.stored_width <= _MOST_STORED_BESIDE_PRODUCTS
+        self.dot = variant.dot if fits else ""
+        self.roots = products(self.direct) if self.dot else self.direct
         self.has_products = self.roots != self.direct
         # Each variable, and the input that holds it. A parameter reads its input's first point.
         self.variables = {x: x.attrs[0] for x in reduction.inputs} | {
@@ -112,7 +116,7 @@ class Frame:
 
     def lowering(self, given: Mapping[Node, Storage], shape: Shape | None = None) -> Lowering:
         kernel = self.kernel
-        return Lowering(self.source, shape or self.shape, given, DEPENDENCE[kernel.axis], kernel.variant.dot)
+        return Lowering(self.source, shape or self.shape, given, DEPENDENCE[kernel.axis], kernel.dot)
 
     @property
     def whole_entry(self) -> str:

@@ -11,7 +11,7 @@ WARP = 32
 # Up to this many rows in a panel, threads spread along the columns.
 FEW_ROWS = 12
 
-_REGISTERS = 64  # for values that stay in a thread while its columns pass
+_REGISTERS = 80  # for values that stay in a thread while its columns pass
 _STEP_CODE = 1400  # instructions that a thread runs in one step
 _STORED_NUMBERS = 1 << 17  # in one program's memory
 
@@ -20,14 +20,15 @@ def _largest_power_of_2(limit: int, most: int) -> int:
     return min(most, 1 << (max(limit, 1).bit_length() - 1))
 
 
-def for_tensor_cores(lanes: int = 64) -> Shape:
+def for_tensor_cores(lanes: int = 32) -> Shape:
     """Four warps issue one asynchronous product of 64 rows."""
     return Shape(rows=64, lanes=lanes, warps=4)
 
 
 def for_few_rows(kernel: Kernel) -> Shape:
-    lanes = _largest_power_of_2(_STORED_NUMBERS // (4 * kernel.stored_width + 1), 256)
-    return Shape(rows=4, lanes=max(lanes, 8), warps=4)
+    """A warp for each row."""
+    lanes = _largest_power_of_2(_STORED_NUMBERS // (4 * kernel.stored_width + 1), WARP * _cells(kernel, 32) // 4)
+    return Shape(rows=4, lanes=max(lanes, 8 if kernel.stored_width else WARP), warps=4)
 
 
 def _cells(kernel: Kernel, most: int) -> int:
@@ -46,11 +47,14 @@ def for_wide_vectors(kernel: Kernel) -> Shape:
 
 
 def for_narrow_vectors(kernel: Kernel, state_width: int) -> Shape:
-    """Each thread holds several rows, which share the loads of its columns."""
+    """Each thread holds several rows, which share the loads of its columns.
+
+    The tile has fewer rows than threads: with as many, Triton gives each thread one row and all the loads.
+    """
     held = sum(x.width for x in kernel.hoisted[Level.ROW]) + state_width
     cells = _cells(kernel, 64)
     rows = min(cells, _largest_power_of_2(_REGISTERS // (held * _registers_in_float(kernel) + 1), 8))
-    return Shape(rows=4 * rows, lanes=WARP // 4, copies=min(cells // rows, 8))
+    return Shape(rows=WARP // 2, lanes=2 * rows, copies=min(cells // rows, 8))
 
 
 def _registers_in_float(kernel: Kernel) -> int:
