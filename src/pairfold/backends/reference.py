@@ -11,13 +11,14 @@ from typing import Any
 
 import numpy as np
 
-from ..formula.arithmetic import broadcast, where
+from ..formula.arithmetic import broadcast, masked, where
 from ..formula.node import DEPENDENCE, Kind, Node, expand, placeholder, walk
 from ..formula.registry import RULES
 from ..plan.ranges import BlockMask, full_mask, runs
 from ..reductions.extrema import Smallest
 from ..reductions.monoid import NOWHERE, Monoid, Pair
 from ..reductions.reduction import Reduction, pair_shape
+from .arrays import on_host
 
 # Numbers held at once by the nodes of one block.
 _BLOCK_NUMBERS = 1 << 22
@@ -34,7 +35,7 @@ class NumPyNamespace:
         return getattr(np, name)
 
     def convert(self, x: Any, kind: Kind) -> Any:
-        return np.asarray(x).astype(self.dtypes[kind], copy=False)
+        return on_host(np.asarray(x)).astype(self.dtypes[kind], copy=False)
 
     def to_float(self, x: Any) -> Any:
         return self.convert(x, Kind.FLOAT)
@@ -126,6 +127,14 @@ class SmallestArrays:
         return [x.reshape(*x.shape[:-2], 1, x.shape[-2] * x.shape[-1]) for x in (values, indices)]
 
 
+class DenseArrays:
+    """The terms themselves, which `run` writes out block by block."""
+
+    def __init__(self, reduction: Reduction, xp: Any) -> None:
+        present = reduction.present
+        self.lift = Evaluator([term if present is None else masked(present, term) for term in reduction.terms], xp)
+
+
 def _panels(mask: BlockMask, height: int) -> Iterator[tuple[slice, Any]]:
     """Each panel of rows, with the columns that it visits."""
     for (start, stop), (first, end) in zip(mask.rows.tolist(), mask.owned.tolist()):
@@ -140,7 +149,11 @@ def run(reduction: Reduction, inputs: Sequence[Any], mask: BlockMask | None, xp:
     index = placeholder(("index",), 1, Kind.INT, DEPENDENCE[reduction.axis])
     arguments = (reduction, Pair(reduction.terms, index), xp)
     monoid = reduction.monoid
-    states = SmallestArrays(monoid, *arguments) if isinstance(monoid, Smallest) else MonoidArrays(monoid, *arguments)
+    states: Any = DenseArrays(reduction, xp) if monoid is None else None
+    if monoid is not None:
+        states = (
+            SmallestArrays(monoid, *arguments) if isinstance(monoid, Smallest) else MonoidArrays(monoid, *arguments)
+        )
 
     def oriented(x: Any) -> Any:
         return x if reduction.axis else xp.swapaxes(x, -2, -3)
@@ -149,17 +162,21 @@ def run(reduction: Reduction, inputs: Sequence[Any], mask: BlockMask | None, xp:
     *batch, rows, columns = pair_shape([x.shape for x in arrays.values()])
     pairs = max(_BLOCK_NUMBERS // (max(math.prod(batch), 1) * sum(node.width for node in states.lift.order)), 1)
     width = max(min(columns, max(math.isqrt(pairs), pairs // max(rows, 1))), 1)
-    outputs = [xp.zeros((*batch, rows, 1, size), like=xp.convert([0], kind)) for size, kind in reduction.outputs]
+    shape = (*batch, rows, columns if monoid is None else 1)
+    outputs = [xp.zeros((*shape, size), like=xp.convert([0], kind)) for size, kind in reduction.outputs]
 
     for panel, visited in _panels(mask or full_mask(rows, columns), max(pairs // width, 1)):
-        state = states.identity
+        state = monoid and states.identity
         leaves = {node: x[..., panel, :, :] if x.shape[-3] != 1 else x for node, x in arrays.items()}
         for start in range(0, len(visited), width):
             block = xp.convert(visited[start : start + width], Kind.INT)
             given = {node: x[..., block, :] if x.shape[-2] != 1 else x for node, x in leaves.items()}
             shape = (*batch, panel.stop - panel.start, len(block))
             lifted = states.lift({**given, index: block[:, None]})
-            state = states.absorb(state, [xp.broadcast_to(x, (*shape, x.shape[-1])) for x in lifted])
-        for output, result in zip(outputs, states.finish(state)):
+            lifted = [xp.broadcast_to(x, (*shape, x.shape[-1])) for x in lifted]
+            state = monoid and states.absorb(state, lifted)
+            for output, terms in zip(outputs, [] if monoid else lifted):
+                output[..., panel, block, :] = terms
+        for output, result in zip(outputs, states.finish(state) if monoid else []):
             output[..., panel, :, :] = result
     return [oriented(output) for output in outputs]

@@ -24,6 +24,7 @@ def cast(x: Operand, kind: Kind) -> Node:
         return x
     if kind is Kind.BOOL:
         raise ValueError(f"expected a condition, such as a comparison, but found {x.kind} values; compare them with 0")
+    assert kind is Kind.FLOAT or x.kind is Kind.BOOL
     return to_float(x) if kind is Kind.FLOAT else where(x, constant(1, kind), constant(0, kind))
 
 
@@ -93,6 +94,8 @@ def _shortcut(name: str, args: list[Node]) -> Node | None:
         return last
     if name in ("negative", "logical_not") and first.op == name:
         return first.args[0]
+    if name == "logical_and" and first.number == 1:
+        return last
     if name == "where" and first.number is not None:
         return args[1] if first.number else last
     if name == "to_float" and first.kind is Kind.FLOAT:

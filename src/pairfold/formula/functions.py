@@ -8,6 +8,7 @@ from typing import Any
 from .arithmetic import broadcast, cast, elementwise, equal, masked, maximum, numbers, where
 from .node import Kind, Node, constant
 from .registry import OPERATIONS, operation
+from .tables import quotient
 
 # Up to this exponent, repeated multiplication is as accurate as users expect and far faster than pow.
 _LARGEST_MULTIPLIED_POWER = 16
@@ -285,4 +286,4 @@ def ifelse(x: Node, a: Node, b: Node) -> Node:
 @operation(3)
 def mod(x: Node, modulus: Node, offset: Node) -> Node:
     """x − modulus · floor((x − offset) / modulus)."""
-    return x - modulus * floor((x - offset) / modulus)
+    return x - modulus * quotient(x - offset, modulus)

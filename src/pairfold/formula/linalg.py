@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from .arithmetic import cast, equal
 from .functions import round_, rsqrt, sqrt, square
-from .node import Kind, Node
+from .node import Kind, Node, constant
 from .registry import ShapeError, operation
 from .vectors import Piece, assembled, contract, extract, iota, sum_
 
@@ -174,3 +174,19 @@ def kron(a: Node, b: Node, shape_a: Sequence[int], shape_b: Sequence[int]) -> No
     if len(shape_b) != rank:
         raise ShapeError(f"kron needs shapes of the same rank, not {tuple(shape_a)} and {tuple(shape_b)}")
     return tensordot(a, b, shape_a, shape_b, (), (), [*range(0, 2 * rank, 2), *range(1, 2 * rank, 2)])
+
+
+@operation(1)
+def mean(x: Node) -> Node:
+    """The mean of the components."""
+    return sum_(x) / float(x.width)
+
+
+@operation(1)
+def prod(x: Node) -> Node:
+    """The product of the components."""
+    x, odd = cast(x, Kind.FLOAT), constant(1)
+    while x.width > 1:
+        odd = odd * element(x, x.width - 1) if x.width % 2 else odd
+        x = extract(x, 0, x.width // 2) * extract(x, x.width // 2, x.width // 2)
+    return x * odd

@@ -21,8 +21,8 @@ class Kind(StrEnum):
 # What a node depends on, as a bit set. A constant depends on nothing; STATE is a reduction's running state.
 ON_I, ON_J, ON_PARAMETER, ON_STATE = 1, 2, 4, 8
 ON_PAIR = ON_I | ON_J
-# A variable's category indexes this table: 0 is indexed by i, 1 by j, and 2 is a parameter.
-DEPENDENCE = (ON_I, ON_J, ON_PARAMETER)
+# A variable's category indexes this table: 0 is indexed by i, 1 by j, 2 is a parameter, and 3 is indexed by both.
+DEPENDENCE = (ON_I, ON_J, ON_PARAMETER, ON_PAIR)
 
 Operand: TypeAlias = "Node | float"
 

@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from ..formula.registry import ShapeError
+from .arguments import laid_out, leaf_array
 from .core import LazyCore, Symbol, broadcast_batches
-from .execution import execute, flatten_request, laid_out, leaf_array
+from .execution import execute, flatten_request
 from .library import FLOATS, INTEGERS, REAL_PART, WEAK, Array
 from .request import Request
-from .term import ARRAY, SYMBOL, Term
+from .term import ARRAY, SYMBOL, Flat, Term
 
 _LAYOUTS = ("(batch..., M, {})", "(batch..., N, {})", "(batch..., {})")
+# Both are indexed by the positions of the symbolic variables.
+Arguments = Sequence[Any] | Mapping[int, Any]
+Names = Sequence[str] | Mapping[int, str]
 
 
 class _Source(NamedTuple):
@@ -22,7 +26,7 @@ class _Source(NamedTuple):
     name: str
 
 
-def _bind(x: LazyCore, arguments: Sequence[Any], names: Sequence[str]) -> tuple[dict[Symbol, Array], str | None]:
+def _bind(x: LazyCore, arguments: Arguments, names: Names) -> tuple[dict[Symbol, Array], str | None]:
     library, dtype, bound = x._library, x._dtype, {}
     counts = [None if size is None else _Source(size, "the formula") for size in (x.ni, x.nj)]
     batch = _Source(tuple(x.batchdims or ()), "the formula")
@@ -65,6 +69,24 @@ def _bind(x: LazyCore, arguments: Sequence[Any], names: Sequence[str]) -> tuple[
     return bound, dtype
 
 
+def bound_leaves(
+    x: LazyCore, request: Request, arguments: Arguments, names: Names
+) -> tuple[Flat, list[Array], str | None]:
+    """The flattened formula, a checked array in the engine's layout for each of its leaves, and their dtype."""
+    bound, dtype = _bind(x, arguments, names)
+    symbols = [Term(SYMBOL, (), (position, category, width, "float")) for position, width, category in bound]
+    library, flat, arrays = x._library, flatten_request(x, request, symbols), []
+    for leaf in flat.leaves:
+        position, _, width, _ = leaf.term.data
+        if leaf.term.head == ARRAY:
+            arrays.append(leaf_array(library, leaf))
+        elif (position, width, leaf.category) in bound:
+            arrays.append(bound[position, width, leaf.category])
+        else:  # consumed by trace_operator
+            arrays.append(library.scalars([0.0] * width, "float64"))
+    return flat, arrays, dtype
+
+
 def call_pending(x: LazyCore, request: Request, arguments: Sequence[Any], names: Sequence[str] | None = None) -> Any:
     """Run a reduction with `arguments[k]` for symbolic variable k; `names[k]` is what errors call it."""
     positions = sorted({symbol[0] for symbol in x.symbolic_variables})
@@ -74,15 +96,4 @@ def call_pending(x: LazyCore, request: Request, arguments: Sequence[Any], names:
         raise ValueError(
             f"the reduction takes {len(positions)} arrays, one for each symbolic variable, not {len(arguments)}"
         )
-    bound, dtype = _bind(x, arguments, names or [f"argument {k}" for k in positions])
-    symbols = [Term(SYMBOL, (), (position, category, width, "float")) for position, width, category in bound]
-    library, flat, arrays = x._library, flatten_request(x._term, request, symbols), []
-    for leaf in flat.leaves:
-        position, _, width, _ = leaf.term.data
-        if leaf.term.head == ARRAY:
-            arrays.append(leaf_array(library, leaf))
-        elif (position, width, leaf.category) in bound:
-            arrays.append(bound[position, width, leaf.category])
-        else:  # consumed by trace_operator
-            arrays.append(library.scalars([0.0] * width, "float64"))
-    return execute(x, request, flat, arrays, dtype)
+    return execute(x, request, *bound_leaves(x, request, arguments, names or [f"argument {k}" for k in positions]))

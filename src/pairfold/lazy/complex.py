@@ -36,6 +36,8 @@ class ComplexGenericLazyTensor(GenericLazyTensor):
             return self._apply_real("complex_shrink", operands, (), True)
         if name == "square":
             return self * self
+        if name == "mean":
+            return self._apply("sum", self) / self._features()
         if name == "sqdist":
             return (first - last).sqnorm2()
         if name == "power":
@@ -48,6 +50,9 @@ class ComplexGenericLazyTensor(GenericLazyTensor):
         if name == "extract":
             real, imaginary = (part._apply(name, part, attributes=attributes) for part in (self.real, self.imag))
             return self._apply_real("complex", [real, imaginary], (), True)
+        if name == "where":
+            a, b = (x if x.is_complex else x.real2complex() for x in operands[1:])
+            return self._apply_real("complex", [first.where(a.real, b.real), first.where(a.imag, b.imag)], (), True)
         if name in _REAL:
             return self._apply_real(_REAL[name], operands, (), False)
         if name in _COMPLEX:

@@ -11,13 +11,13 @@ import numpy as np
 
 from ..formula.registry import ShapeError
 from .library import FLOATS, INTEGERS, REAL_PART, WEAK, Array, Library
-from .term import ARRAY, FLOAT, INTEGER, SYMBOL, TRANSPOSE, Term, flatten, signature
+from .term import ARRAY, FLOAT, INTEGER, SYMBOL, TRANSPOSE, Term, flatten, signature, swapped
 
 if TYPE_CHECKING:
     from .request import Request
 
 Symbol = tuple[int, int, int]  # (position among the call's arguments, width, category)
-_ROLES = ("indexed by i", "indexed by j", "a parameter")
+_ROLES = ("indexed by i", "indexed by j", "a parameter", "indexed by i and j")
 _ACCEPTED = "an array, a number, a list of numbers, or (position, width, category) for a symbolic variable"
 
 
@@ -38,7 +38,8 @@ def _category(shape: Sequence[int], axis: int | None) -> int:
         if shape[-3] != 1 and shape[-2] != 1:
             raise ShapeError(
                 f"an array of shape {tuple(shape)} is indexed by both i and j. "
-                "Write x[..., :, None, :] for points indexed by i, or x[..., None, :, :] for j."
+                "Write x[..., :, None, :] for points indexed by i, or x[..., None, :, :] for j; "
+                "for a stored matrix, use LazyTensor.from_dense."
             )
         return 0 if shape[-3] != 1 else 1 if shape[-2] != 1 else 2
     if len(shape) == 2:
@@ -60,7 +61,7 @@ class LazyCore:
     """The state of a lazy tensor. Its methods come from the subclasses."""
 
     __slots__ = (
-        *("_term", "_width", "_kind", "_dtype", "_pending"),
+        *("_term", "_width", "_kind", "_dtype", "_pending", "_mask", "tol"),
         *("ni", "nj", "batchdims", "axis", "symbolic_variables", "ranges", "backend"),
     )
     _library: ClassVar[Library]
@@ -71,6 +72,8 @@ class LazyCore:
     _kind: str
     _dtype: str | None  # that of the real part, if complex
     _pending: Request | None
+    _mask: Term | None  # the condition for a pair to be present
+    tol: float | None
     ni: int | None
     nj: int | None
     batchdims: tuple[int, ...] | None
@@ -104,6 +107,7 @@ class LazyCore:
         self: Any = object.__new__(cls._library.complex_class if is_complex else cls._library.real_class)
         self._term, self._width, self._kind, self.axis, self.symbolic_variables = term, width, kind, axis, ()
         self._dtype = self._pending = self.ni = self.nj = self.batchdims = self.ranges = self.backend = None
+        self._mask = self.tol = None
         return self  # type: ignore[no-any-return]
 
     @classmethod
@@ -143,13 +147,15 @@ class LazyCore:
         return self
 
     @classmethod
-    def _array(cls, x: Any, axis: int | None) -> Self:
+    def _array(cls, x: Any, axis: int | None, stored: bool = False, category: int | None = None) -> Self:
         array = cls._library.adopt(x)
         if array is None:
             found = f"{type(x).__module__}.{type(x).__qualname__}"
             raise TypeError(f"pairfold.{cls._library.name} needs {_ACCEPTED}, from its own library; found {found}")
         shape, dtype = array.shape, cls._library.dtype_of(array)
-        category, plain = _category(shape, axis), dtype.lstrip(WEAK)
+        if category is None:
+            category = 3 if stored and shape[-3] != 1 and shape[-2] != 1 else _category(shape, axis)
+        plain = dtype.lstrip(WEAK)
         is_complex = plain in REAL_PART
         kind = "float" if is_complex or plain in FLOATS else "int" if plain in INTEGERS else plain
         if kind not in ("float", "int", "bool"):
@@ -161,9 +167,9 @@ class LazyCore:
             raise ShapeError(f"an array of shape {tuple(shape)} has no features; its last axis must be 1 or more")
         self = cls._blank(Term(ARRAY, (), (array, category, width, kind)), width, kind, is_complex, category)
         self._dtype = dtype.replace(plain, REAL_PART[plain]) if is_complex else dtype
-        if category == 0:
+        if category in (0, 3):
             self.ni = shape[0 if len(shape) == 2 else -3]
-        elif category == 1:
+        if category in (1, 3):
             self.nj = shape[-2]
         if len(shape) > 3:
             self.batchdims = tuple(shape[:-3])
@@ -175,7 +181,21 @@ class LazyCore:
             if x._library is not self._library:
                 raise TypeError(f"cannot combine lazy tensors of {self._library.name} and {x._library.name}")
             return x  # type: ignore[return-value]
-        return self._number(x, exact) if _is_number(x) else self._library.real_class(x)  # type: ignore[return-value]
+        if _is_number(x):
+            return self._number(x, exact)
+        shape = getattr(x, "shape", ())
+        if len(shape) >= 2 and self.ni is not None and self.nj is not None:
+            if len(shape) == 2 and tuple(shape) == (self.ni, self.nj):
+                return self._array(self._library.adopt(x)[..., None], None, stored=True)  # type: ignore[index]
+            if tuple(shape[-3:-1]) == (self.ni, self.nj):
+                return self._array(x, None, stored=True)
+        return self._library.real_class(x)  # type: ignore[return-value]
+
+    def _copy(self, *others: Self) -> Self:
+        """The same formula, with sizes and settings that also cover the others."""
+        result = self._blank(self._term, self._width, self._kind, self.is_complex)
+        result._inherit([self, *others])
+        return result
 
     def _apply(self, name: str, *operands: Any, attributes: tuple[Any, ...] = ()) -> Self:
         """The registered operation `name`, with its complex meaning if an operand is complex."""
@@ -217,6 +237,10 @@ class LazyCore:
                 self._dtype = self._library.promote(self._dtype, x._dtype)
             if x.batchdims is not None or x.symbolic_variables or x.ranges is not None or x.backend is not None:
                 self._inherit_settings(x, operands)
+            if x._mask is not None and x._mask is not self._mask:
+                self._mask = x._mask if self._mask is None else Term("logical_and;;", (self._mask, x._mask))
+            if x.tol is not None:
+                self.tol = x.tol if self.tol is None else min(self.tol, x.tol)
 
     def _inherit_settings(self, x: LazyCore, operands: Sequence[LazyCore]) -> None:
         if x.batchdims is not None:
@@ -281,14 +305,17 @@ class LazyCore:
     @property
     def variables(self) -> tuple[Array, ...]:
         """The arrays that the formula reads."""
-        return tuple([leaf.term.data[0] for leaf in flatten([self._term]).leaves if leaf.term.head == ARRAY])
+        return tuple(
+            [leaf.term.data[0] for leaf in flatten([self._term], (), self._mask).leaves if leaf.term.head == ARRAY]
+        )
 
     def t(self) -> Self:
         """Swap the roles of i and j."""
         result = self._blank(Term(TRANSPOSE, (self._term,)), self._width, self._kind, self.is_complex)
         result._inherit([self])
-        result.ni, result.nj, result.axis = self.nj, self.ni, None if self.axis is None else _swapped(self.axis)
-        result.symbolic_variables = tuple([(k, width, _swapped(c)) for k, width, c in self.symbolic_variables])
+        result.ni, result.nj, result.axis = self.nj, self.ni, None if self.axis is None else swapped(self.axis)
+        result.symbolic_variables = tuple([(k, width, swapped(c)) for k, width, c in self.symbolic_variables])
+        result._mask = None if self._mask is None else Term(TRANSPOSE, (self._mask,))
         result.ranges = None if self.ranges is None else swap_axes(self.ranges)
         return result
 
@@ -296,10 +323,6 @@ class LazyCore:
 
     def __bool__(self) -> bool:
         raise ValueError("a lazy tensor has no single truth value; combine conditions with &, ~ and logical_or")
-
-
-def _swapped(category: int) -> int:
-    return 1 - category if category < 2 else category
 
 
 def swap_axes(ranges: Sequence[Array] | None) -> tuple[Array, ...] | None:

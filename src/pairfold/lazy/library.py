@@ -6,6 +6,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
 
+from ..reductions.monoid import NOWHERE
+
 if TYPE_CHECKING:
     from .tensor import GenericLazyTensor
 
@@ -78,6 +80,26 @@ class Library(ABC):
     @abstractmethod
     def reduce(self, spec: str, arrays: Sequence[Array], backend: str, device_id: int) -> list[Array]:
         """Run a spec, under the library's own differentiation."""
+
+    def can_gather(self, x: Array) -> bool:
+        """Whether `take_points` is cheap for arrays like `x`."""
+        return True
+
+    def from_host(self, x: Any, like: Array) -> Array:
+        """A NumPy array as one of this library, on the device of `like`."""
+        return x
+
+    def csr(self, starts: Any, columns: Any, values: Array, shape: Sequence[int]) -> Any:
+        """The library's compressed sparse row matrix, from indices in NumPy arrays."""
+        raise NotImplementedError(f"{self.name} has no sparse matrix type that pairfold can build; use nonzero()")
+
+    def solve(self, solver: Any, b: Array, arrays: Sequence[Array]) -> Array:
+        """Run a `systems.Solver`. A library that differentiates overrides this, to do so implicitly."""
+        return solver.solution(b, arrays)
+
+    def nowhere(self) -> int:
+        """The index that marks a missing entry in the outputs of `reduce`."""
+        return NOWHERE
 
     def promote(self, a: str | None, b: str | None) -> str | None:
         """The dtype of a formula over two others; None is that of Python numbers."""

@@ -8,14 +8,13 @@ from typing import Any, Self, TypeVar
 
 import numpy as np
 
+from ..formula.names import LARGEST_FIXED_EXPONENT
 from ..formula.registry import OPERATIONS, ShapeError
 from .core import LazyCore, describe
 from .term import ARRAY, SYMBOL, flatten
 
 Lazy = TypeVar("Lazy", bound=LazyCore)
 Method = TypeVar("Method", bound=Callable[..., Any])
-# Larger whole exponents are left to pow, as run-time operands.
-_LARGEST_FIXED_EXPONENT = 1024
 
 
 def _documented(method: Method, name: str) -> Method:
@@ -32,6 +31,8 @@ def unary(name: str) -> Callable[[Lazy], Lazy]:
 
 def binary(name: str, *, swapped: bool = False) -> Callable[[Lazy, Any], Lazy]:
     def method(self: Lazy, other: Any) -> Lazy:
+        if hasattr(other, "_is_operator"):  # a product of lazy matrices, which has its own reflected methods
+            return NotImplemented  # type: ignore[no-any-return]
         return self._apply(name, other, self) if swapped else self._apply(name, self, other)
 
     return _documented(method, name)
@@ -72,6 +73,7 @@ class LazyOperations(LazyCore):
     __abs__ = abs = unary("abs")
     __neg__ = unary("negative")
     __rpow__ = binary("pow", swapped=True)
+    __floordiv__, __rfloordiv__ = binary("quotient"), binary("quotient", swapped=True)
     logical_or = binary("logical_or")
 
     square, sqrt, rsqrt = unary("square"), unary("sqrt"), unary("rsqrt")
@@ -92,7 +94,7 @@ class LazyOperations(LazyCore):
 
     def power(self, other: Any) -> Self:
         """self ** other. An integer or half-integer exponent becomes multiplications, and allows a negative base."""
-        if isinstance(other, (int, float, np.integer, np.floating)) and abs(float(other)) <= _LARGEST_FIXED_EXPONENT:
+        if isinstance(other, (int, float, np.integer, np.floating)) and abs(float(other)) <= LARGEST_FIXED_EXPONENT:
             halves = int(2 * float(other))
             if halves == 2 * float(other):
                 return self._apply("power", self, attributes=(operator.index(halves),))
@@ -164,16 +166,6 @@ class LazyOperations(LazyCore):
         if step < 1 or start >= stop or any(abs(bound) > features for bound in bounds):
             raise ShapeError(f"{key} must ascend and select some of the {features} features, within their bounds")
         return self._apply("extract", self, attributes=(start, len(range(start, stop, step)), step))
-
-    def __getitem__(self, key: Any) -> Self:
-        """x[k], x[a:b], x[..., k] and x[:, :, k] select components."""
-        if isinstance(key, tuple):
-            leading = [entry for entry in key[:-1] if entry is not Ellipsis]
-            complete = len(leading) == self.nbatchdims + 2 or len(leading) == len(key) - 2 < self.nbatchdims + 2
-            if not complete or not all(isinstance(entry, slice) and entry == slice(None) for entry in leading):
-                raise ValueError(f"only components can be selected: write x[..., k] or x[..., a:b], not x[{key}]")
-            key = key[-1]
-        return self if key is Ellipsis else self._components(key)
 
     def __iter__(self) -> Any:
         return iter([self.elem(k) for k in range(self._features())])

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import numbers
 from typing import Any, NamedTuple
 
 from .library import Array
 from .term import Term
 
 VALUES, INDICES = "values", "indices"
+BOTH_AXES = 2
 
 
 class Family(NamedTuple):
@@ -15,6 +17,7 @@ class Family(NamedTuple):
     returns: tuple[str, ...] = (VALUES,)
     negated: bool = False  # a maximum is the minimum of the negated terms
     weight: str = "none"  # or "optional", or "required"
+    averages: bool = False  # a mean is a sum over the sum of ones
 
     @property
     def selects(self) -> bool:
@@ -23,6 +26,8 @@ class Family(NamedTuple):
 
 REDUCTIONS = {
     "Sum": Family("sum"),
+    "Mean": Family("sum", averages=True),
+    "Prod": Family("prod"),
     "LogSumExp": Family("logsumexp", weight="optional"),
     "LogSumExpWeight": Family("logsumexp", weight="required"),
     "SumSoftMaxWeight": Family("softmax", weight="required"),
@@ -38,6 +43,9 @@ REDUCTIONS = {
     "KMin": Family("smallest"),
     "ArgKMin": Family("smallest", (INDICES,)),
     "KMin_ArgKMin": Family("smallest", (VALUES, INDICES)),
+    "KMax": Family("smallest", negated=True),
+    "ArgKMax": Family("smallest", (INDICES,), negated=True),
+    "KMax_ArgKMax": Family("smallest", (VALUES, INDICES), negated=True),
 }
 # Older spellings.
 REDUCTIONS.update(
@@ -64,6 +72,8 @@ class Options(NamedTuple):
     out: Array | None = None
     dtype_acc: str = "auto"
     sum_scheme: str = "auto"
+    tol: float = 0.0
+    prune: bool | None = None
 
     def updated(self, family: Family, keywords: dict[str, Any]) -> Options:
         """These options with a call's keywords applied and checked. A keyword that is None changes nothing."""
@@ -74,6 +84,12 @@ class Options(NamedTuple):
             if changes.get("dtype_acc", "auto") != "auto":
                 raise ValueError(f"use_double_acc=True and dtype_acc={changes['dtype_acc']!r} were both set; keep one")
             changes["dtype_acc"] = "float64"
+        if "tol" in changes:
+            if not isinstance(changes["tol"], numbers.Real) or not 0 <= float(changes["tol"]) < 1:
+                raise ValueError(f"tol must be a number from 0 up to 1, such as 1e-6, not {changes['tol']!r}")
+            changes["tol"] = float(changes["tol"]) if not family.selects and family.engine != "prod" else 0.0
+        if changes.get("prune") not in (None, True, False):
+            raise ValueError(f"prune must be True, False, or None to let an estimate decide, not {changes['prune']!r}")
         for name in changes:
             if name not in Options._fields:
                 known = ", ".join([*Options._fields, "use_double_acc", *_HINTS])
@@ -100,7 +116,7 @@ class Request(NamedTuple):
     """A reduction of a lazy tensor, which may wait for its symbolic variables to be bound."""
 
     name: str  # a key of REDUCTIONS
-    axis: int  # 0 reduces over i, 1 over j
+    axis: int  # 0 reduces over i, 1 over j; or BOTH_AXES
     ranks: int  # K, or 0
     weight: Term | None
     options: Options

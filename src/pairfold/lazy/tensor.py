@@ -6,12 +6,13 @@ from collections.abc import Callable
 from typing import Any, Self
 
 from ..formula.registry import ShapeError
+from .arguments import leaf_array
 from .binding import call_pending
 from .core import describe
-from .execution import execute, flatten_request, leaf_array
+from .execution import execute, flatten_request
+from .matrix import LazyMatrix
 from .operations import integer
-from .request import DEFAULTS, REDUCTIONS, Request
-from .text import LazyText
+from .request import BOTH_AXES, DEFAULTS, REDUCTIONS, Request
 
 # K is limited so that a mistake is refused at once, not after filling memory.
 LARGEST_K = 1 << 24
@@ -30,6 +31,9 @@ def _over_any_axis(name: str, operation: str, doc: str) -> Callable[..., Any]:
         axis = axis if dim is None else dim
         if self._is_last_axis(axis):
             return self._apply(operation, self)
+        if isinstance(axis, (tuple, list)) and any(self._is_last_axis(entry) for entry in axis) and "Arg" not in name:
+            inner, rest = self._apply(operation, self), [entry for entry in axis if not self._is_last_axis(entry)]
+            return inner.reduction(name, axis=rest, **options) if rest else inner
         return self.reduction(name, axis=axis, **options)
 
     method.__doc__ = f"{doc} Over the last axis, which is the default, the result stays lazy."
@@ -44,7 +48,7 @@ def _ranked(name: str, doc: str) -> Callable[..., Any]:
     return method
 
 
-class GenericLazyTensor(LazyText):
+class GenericLazyTensor(LazyMatrix):
     """A formula over all pairs (i, j), of shape (batch..., M, N, D), that is computed only when it is reduced.
 
     A reduction's `axis` (or `dim`) is that of i or of j. It returns an array of shape (batch..., rows, D).
@@ -53,6 +57,8 @@ class GenericLazyTensor(LazyText):
     __slots__ = ()
 
     sum = _over_any_axis("Sum", "sum", "The sum.")
+    mean = _over_any_axis("Mean", "mean", "The mean; over i or j, that of the pairs that are present.")
+    prod = _over_any_axis("Prod", "prod", "The product.")
     min = _over_any_axis("Min", "min", "The minimum of each component.")
     max = _over_any_axis("Max", "max", "The maximum of each component.")
     argmin = _over_any_axis("ArgMin", "argmin", "The first index of the minimum.")
@@ -68,6 +74,10 @@ class GenericLazyTensor(LazyText):
     argKmin = argKmin_reduction = _ranked("ArgKMin", "The indices of the K smallest values.")
     Kmin_argKmin = Kmin_argKmin_reduction = _ranked("KMin_ArgKMin", "The K smallest values and their indices.")
 
+    Kmax = _ranked("KMax", "The K largest values, descending, with NaN last.")
+    argKmax = _ranked("ArgKMax", "The indices of the K largest values.")
+    Kmax_argKmax = _ranked("KMax_ArgKMax", "The K largest values and their indices.")
+
     def logsumexp(self, axis: int | None = None, dim: int | None = None, weight: Any = None, **options: Any) -> Any:
         """log Σ exp(self) · weight, without overflow, for each component."""
         other = options.pop("other", None)
@@ -81,13 +91,13 @@ class GenericLazyTensor(LazyText):
 
     def _reduced_axis(self, axis: Any) -> int:
         batch = self.nbatchdims
-        if not isinstance(axis, (tuple, list)) and axis is not None:
-            position = integer("axis", axis)
-            position = position + batch + 3 if position < 0 else position
-            if position in (batch, batch + 1):
-                return position - batch
+        entries = axis if isinstance(axis, (tuple, list)) else () if axis is None else (axis,)
+        positions = [integer("axis", entry) for entry in entries]
+        positions = sorted([position + 3 if position < 0 else position - batch for position in positions])
+        if positions in ([0], [1], [0, 1]):
+            return positions[0] if len(positions) == 1 else BOTH_AXES
         raise ValueError(
-            f"axis must be {batch} (or -3) to reduce over i, or {batch + 1} (or -2) to reduce over j, "
+            f"axis must be {batch} (or -3) to reduce over i, {batch + 1} (or -2) to reduce over j, or a tuple of both, "
             f"for a lazy tensor of shape {self._shape}; found {axis!r}"
         )
 
@@ -100,11 +110,6 @@ class GenericLazyTensor(LazyText):
                 f"scores with {self._width} features need weights with 1 or as many.{describe([self, weight])}"
             )
         return self._copy(weight)
-
-    def _copy(self, *others: Self) -> Self:
-        result = self._blank(self._term, self._width, self._kind, self.is_complex)
-        result._inherit([self, *others])
-        return result
 
     def reduction(
         self,
@@ -135,8 +140,8 @@ class GenericLazyTensor(LazyText):
         weight = None if other is None else self._operand(other)
         x = self if weight is None else self._with_weight(reduction_op, weight)
         settings = DEFAULTS
-        if x.ranges is not None or x.backend is not None:
-            settings = settings.updated(family, {"ranges": x.ranges, "backend": x.backend})
+        if x.ranges is not None or x.backend is not None or x.tol is not None:
+            settings = settings.updated(family, {"ranges": x.ranges, "backend": x.backend, "tol": x.tol})
         if options:
             settings = settings.updated(family, options)
         reduced = x._reduced_axis(dim if axis is None else axis)
@@ -145,7 +150,7 @@ class GenericLazyTensor(LazyText):
             x = x._copy()
             x._pending = request
             return x
-        flat = flatten_request(x._term, request)
+        flat = flatten_request(x, request)
         return execute(x, request, flat, [leaf_array(x._library, leaf) for leaf in flat.leaves], x._dtype)
 
     def __call__(self, *arrays: Any, **options: Any) -> Any:
@@ -158,6 +163,10 @@ class GenericLazyTensor(LazyText):
 
     def __matmul__(self, v: Any, **options: Any) -> Any:
         """The product with a dense `v` of shape (N,) or (batch..., N, E)."""
+        if isinstance(v, GenericLazyTensor) or hasattr(v, "_is_operator"):
+            from .operators import product
+
+            return product(self, v)
         if self._features() != 1:
             raise ShapeError(f"K @ v needs a matrix of scalars, but K has shape {self.shape}; sum its last axis first")
         array = self._library.adopt(v)
@@ -183,6 +192,12 @@ class GenericLazyTensor(LazyText):
         if array is None or array.ndim < 2:
             return self.t() @ v
         return (self.t() @ array.swapaxes(-1, -2)).swapaxes(-1, -2)
+
+    def solve(self, other: Any, var: Any = None, call: bool = True, **options: Any) -> Any:
+        """The solution of (alpha·I + K) a = `other` by conjugate gradients, for a symmetric positive definite K."""
+        from .solving import solve
+
+        return solve(self, other, var, call, **options)
 
     def matvec(self, v: Any) -> Any:
         """K @ v."""

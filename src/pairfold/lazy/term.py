@@ -33,6 +33,7 @@ class Term:
 class Leaf(NamedTuple):
     term: Term
     category: int  # after any transposes
+    flipped: bool
 
 
 class Flat(NamedTuple):
@@ -43,9 +44,16 @@ class Flat(NamedTuple):
     leaves: list[Leaf]
     floats: list[float]
     integers: list[int]
+    is_masked: bool  # whether the last root is the condition for a pair to be present
 
 
-def flatten(roots: Sequence[Term], unused: Sequence[Term] = ()) -> Flat:
+def swapped(category: int) -> int:
+    """A variable's category in the transposed formula."""
+    return 1 - category if category < 2 else category
+
+
+def flatten(roots: Sequence[Term], unused: Sequence[Term] = (), mask: Term | None = None) -> Flat:
+    roots = roots if mask is None else [*roots, mask]
     lines = [_UNUSED_LINE, _UNUSED_LINE]  # the vectors of floats and of integers, whose lengths come last
     leaves: list[Leaf] = []
     floats: list[float] = []
@@ -72,12 +80,12 @@ def flatten(roots: Sequence[Term], unused: Sequence[Term] = ()) -> Flat:
                 numbers.append(term.data)
             elif head in (ARRAY, SYMBOL):
                 source, category, width, kind = term.data
-                category = 1 - category if flipped and category < 2 else category
+                category = swapped(category) if flipped else category
                 if head == SYMBOL:
                     done[term] = symbols.setdefault((source, category, width), len(lines))
                 if done[term] == len(lines):
                     lines.append(f"variable;({len(leaves)}, {category}, {width}, '{kind}');")
-                    leaves.append(Leaf(term, category))
+                    leaves.append(Leaf(term, category, flipped == 1))
             else:
                 lines.append(head + " ".join([str(known[arg]) for arg in term.args]))
         stack.pop()
@@ -85,7 +93,7 @@ def flatten(roots: Sequence[Term], unused: Sequence[Term] = ()) -> Flat:
         lines[0] = f"variable;({len(leaves)}, 2, {len(floats)}, 'float');"
     if integers:
         lines[1] = f"variable;({len(leaves) + (1 if floats else 0)}, 2, {len(integers)}, 'int');"
-    return Flat(lines, [numbered[0][root] for root in roots], leaves, floats, integers)
+    return Flat(lines, [numbered[0][root] for root in roots], leaves, floats, integers, mask is not None)
 
 
 @functools.lru_cache(maxsize=4096)

@@ -20,6 +20,11 @@ class LazyTensor(GenericLazyTensor):
         plain = [x[()] if getattr(x, "shape", None) == () and not isinstance(x, LazyTensor) else x for x in operands]
         return dispatch(ufunc.__name__, plain) if method == "__call__" and not options else NotImplemented
 
+    def __array_function__(self, function: Any, types: Any, operands: Any, options: Any) -> Any:
+        if function.__name__ in ("where", "clip") and not options:
+            return dispatch(function.__name__, operands)
+        return function._implementation(*operands, **options)  # np.sum and its kin call our methods
+
 
 class ComplexLazyTensor(ComplexGenericLazyTensor, LazyTensor):
     """A `LazyTensor` with complex values."""

@@ -39,9 +39,9 @@ def hoist(roots: Sequence[Node], axis: int) -> dict[Level, list[Node]]:
     for node in order:
         here = level(node, axis)
         kept.update(viewed(arg) for arg in node.args if not arg.args or level(arg, axis) is not here)
-    slots: dict[Level, list[Node]] = {Level.CALL: [], Level.ROW: [], Level.COLUMN: []}
+    slots: dict[Level, list[Node]] = {here: [] for here in Level}
     for node in order:
         is_literal = not node.args and not node.depends
-        if node in kept and not is_literal and level(node, axis) is not Level.PAIR:
+        if node in kept and not is_literal and (level(node, axis) is not Level.PAIR or node.op == "variable"):
             slots[level(node, axis)].append(node)
     return slots

@@ -30,6 +30,19 @@ class BlockMask(NamedTuple):
         before = np.concatenate([[0], np.cumsum(self.columns[:, 1] - self.columns[:, 0])])
         return np.asarray(before[self.owned[:, 1]] - before[self.owned[:, 0]])
 
+    def owners(self) -> tuple[Integers, Integers]:
+        """For each visit of an interval by a block: the block, and the interval."""
+        block, place = runs(self.owned[:, 1] - self.owned[:, 0])
+        return block, self.columns[self.owned[block, 0] + place]
+
+    def require_distinct_pairs(self) -> None:
+        block, intervals = self.owners()
+        for k in np.flatnonzero((block[1:] == block[:-1]) & (intervals[1:, 0] < intervals[:-1, 1]))[:1]:
+            raise ValueError(
+                f"ranges: the intervals {intervals[k].tolist()} and {intervals[k + 1].tolist()} of one block overlap. "
+                "Sums count such pairs twice, but they cannot be read out one by one; merge the intervals"
+            )
+
     def window(self, start: int, stop: int) -> BlockMask:
         """The mask of rows start to stop, numbered from 0."""
         rows = np.clip(self.rows, start, stop) - start
@@ -116,3 +129,30 @@ def read_mask(arrays: Sequence[Any], axis: int, rows: int, columns: int) -> Bloc
     if half[0].shape == ABSENT_SHAPE:
         return _normalised(*_transposed(*_checked(other, 1 - axis, columns, rows)), rows)
     return _normalised(*_checked(half, axis, rows, columns), rows)
+
+
+def as_ranges(mask: BlockMask) -> list[Integers]:
+    """One half of `ranges`."""
+    return [mask.rows, np.cumsum(mask.owned[:, 1] - mask.owned[:, 0]), mask.owners()[1]]
+
+
+def selected(mask: BlockMask, rows: Integers, columns: Integers) -> BlockMask:
+    """The mask of the matrix made of these rows and columns, in this order."""
+    by_start = np.argsort(mask.rows[:, 0])
+    block_of_row = by_start[np.searchsorted(mask.rows[by_start, 0], rows, "right") - 1]
+    cuts = np.flatnonzero(np.diff(block_of_row, prepend=-1, append=-1))
+    blocks = np.stack([cuts[:-1], cuts[1:]], 1)
+    owner, intervals = BlockMask(blocks, mask.owned[block_of_row[cuts[:-1]]], mask.columns).owners()
+    order = np.argsort(columns, kind="stable")
+    places = np.searchsorted(columns[order], intervals)
+    if (np.diff(columns) < 0).any():  # an interval's columns are no longer neighbours
+        source, place = runs(places[:, 1] - places[:, 0])
+        owner, places = owner[source], order[places[source, 0] + place][:, None] + [0, 1]
+    return _normalised(blocks, places, owner, len(rows))
+
+
+def on_diagonal(mask: BlockMask, size: int, offset: int) -> Integers:
+    """How often the mask visits (r, r + offset), for each of its `size` rows."""
+    block, intervals = mask.owners()
+    starts, stops = np.clip(intervals - offset, mask.rows[block, :1], mask.rows[block, 1:]).T
+    return np.cumsum(np.bincount(starts, minlength=size + 1) - np.bincount(stops, minlength=size + 1))[:size]

@@ -28,6 +28,7 @@ _COSTS = {
     **dict.fromkeys(("expm1", "log", "sin", "cos", "sigmoid"), 22),
     **dict.fromkeys(("log1p", "asin", "acos", "atan", "atan2", "tanh", "erf", "softplus"), 35),
     "pow": 80,
+    **dict.fromkeys(("take", "floor_divide"), 20),
 }
 
 

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 from dataclasses import dataclass
 
+from ..formula.arithmetic import where
 from ..formula.node import ON_STATE, Node, make
 from ..formula.registry import operation
 
@@ -33,3 +35,6 @@ class RegisterTile:
 
     def sum(self, value: Node) -> Node:
         return tile_sum(value)
+
+    def highest(self, value: Node, floor: Node) -> Node:
+        return functools.reduce(lambda top, cell: where(cell > top, cell, top), self.each(value), floor)

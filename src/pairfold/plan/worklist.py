@@ -26,8 +26,9 @@ class Geometry(NamedTuple):
     lanes: int
     row_group: int  # rows that a tile holds
     panel_rows: int  # most rows whose values and states stay in cache, a multiple of row_group
-    few_rows: int  # up to this many rows, it is better to run the lanes along the columns
-    long_row: int  # columns from which that, or giving them a state of their own, pays
+    few_rows: float  # up to this many rows, it is better to run the lanes along the columns
+    long_row: int  # columns from which that pays
+    shortest_part: int  # columns that are worth a state of their own
     most_partial_rows: int  # a bound on parts × rows, from the memory that their states take
     work: int  # instructions for one vector of pairs
 
@@ -48,7 +49,7 @@ class WorkList(NamedTuple):
 def _parts(rows: int, columns: int, geometry: Geometry) -> int:
     if rows >= _ROW_GROUPS_THAT_FILL_A_MACHINE * geometry.row_group:
         return 1
-    shortest = max(32 * geometry.long_row, _SMALLEST_ITEM * geometry.lanes // geometry.work // rows)
+    shortest = max(geometry.shortest_part, _SMALLEST_ITEM * geometry.lanes // geometry.work // rows)
     return max(1, min(_MOST_PARTS, columns // shortest, geometry.most_partial_rows // rows))
 
 

@@ -7,13 +7,14 @@ import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ..formula.arithmetic import broadcast, equal, masked
+from ..formula.arithmetic import broadcast, equal, masked, where
 from ..formula.calculus import push_forward, transpose
+from ..formula.functions import power
 from ..formula.node import Kind, Node, placeholder, substitute, variable
 from ..formula.vectors import extract, iota, sum_
 from .monoid import Monoid
 from .reduction import Reduction, parse
-from .sums import ShiftedSum, Sum
+from .sums import ShiftedSum
 
 
 class Derived(NamedTuple):
@@ -36,7 +37,8 @@ class _Arguments:
 
     def append_output(self, output: int) -> Node:
         reduction = self.reduction
-        category = self[reduction.like[output]].attrs[1] if reduction.like else 1 - reduction.axis
+        category = 3 if reduction.name == "dense" else 1 - reduction.axis
+        category = self[reduction.like[output]].attrs[1] if reduction.like else category
         return self.append(category, *reduction.outputs[output])
 
     def summing(self, terms: Sequence[Node], **changes: object) -> str:
@@ -53,15 +55,15 @@ def saved_outputs(spec: str) -> tuple[int, ...]:
 def constant_outputs(spec: str) -> tuple[int, ...]:
     """The outputs that carry no derivative. Those of a minimum come from `at_selected_pairs` instead."""
     reduction = parse(spec)
-    if isinstance(reduction.monoid, Sum):
-        return ()
+    if reduction.name in ("sum", "prod", "dense"):
+        return tuple(k for k, (_, kind) in enumerate(reduction.outputs) if kind is Kind.INT)
     return (1,) if isinstance(reduction.monoid, ShiftedSum) else tuple(range(len(reduction.outputs)))
 
 
 def _linearise(arguments: _Arguments, saved: Sequence[Node], seeds: dict[Node, Node]) -> list[Node | None]:
     reduction = arguments.reduction
     if not isinstance(reduction.monoid, Monoid):
-        return []
+        return push_forward(reduction.terms, seeds) if reduction.name == "dense" else []
     tangents = reduction.monoid.tangents(reduction.terms, push_forward(reduction.terms, seeds), saved)
     return [None if d is None else broadcast(d, width) for d, (width, _) in zip(tangents, reduction.outputs)]
 
@@ -75,12 +77,13 @@ def tangent(spec: str, moved: tuple[int, ...]) -> Derived | None:
     seeds = {arguments[index]: arguments.append(*arguments[index].attrs[1:3]) for index in moved}
     terms = {output: d for output, d in enumerate(_linearise(arguments, saved, seeds)) if d is not None}
     like = tuple(reduction.like[output] for output in terms) if reduction.like else ()
-    return Derived(arguments.summing(list(terms.values()), like=like), tuple(terms)) if terms else None
+    name = "dense" if reduction.name == "dense" else "sum"
+    return Derived(arguments.summing(list(terms.values()), like=like, name=name), tuple(terms)) if terms else None
 
 
 @functools.lru_cache(maxsize=256)
 def gradients(spec: str, wanted: tuple[int, ...], seeded: tuple[int, ...]) -> list[Derived]:
-    """Reverse mode, in at most one pass over each axis. Gradients that are zero are left out.
+    """Reverse mode: at most one pass over each axis, and one for stored matrices. Zero gradients are left out.
 
     The new arguments are the saved outputs, then a cotangent for each output in `seeded`.
     """
@@ -92,16 +95,17 @@ def gradients(spec: str, wanted: tuple[int, ...], seeded: tuple[int, ...]) -> li
     linear = {k: d for k, d in enumerate(_linearise(arguments, saved, seeds)) if d is not None and k in cotangents}
     pulled = transpose(list(linear.values()), [cotangents[k] for k in linear], list(seeds.values()))
 
-    by_category: list[dict[int, Node]] = [{}, {}, {}]
+    by_category: list[dict[int, Node]] = [{}, {}, {}, {}]
     for index, term in zip(wanted, pulled):
         if term is not None:
             by_category[arguments[index].attrs[1]][index] = term
     # Parameters join a pass that runs anyway. Failing that they use the original axis, whose ranges are known good.
     host = 0 if by_category[0] else 1 if by_category[1] else 1 - reduction.axis
-    by_category[host].update(by_category.pop())
+    by_category[host].update(by_category[2])
+    passes = [("sum", 1, by_category[0]), ("sum", 0, by_category[1]), ("dense", reduction.axis, by_category[3])]
     return [
-        Derived(arguments.summing(list(terms.values()), axis=1 - category, like=tuple(terms)), tuple(terms))
-        for category, terms in enumerate(by_category)
+        Derived(arguments.summing(list(terms.values()), name=name, axis=axis, like=tuple(terms)), tuple(terms))
+        for name, axis, terms in passes
         if terms
     ]
 
@@ -115,7 +119,7 @@ def at_selected_pairs(spec: str) -> str:
     """
     reduction = parse(spec)
     kept = 1 - reduction.axis
-    gathered = {x: variable(x.attrs[0], kept, *x.attrs[2:]) if x.attrs[1] < 2 else x for x in reduction.inputs}
+    gathered = {x: variable(x.attrs[0], kept, *x.attrs[2:]) if x.attrs[1] != 2 else x for x in reduction.inputs}
     (term,) = substitute(reduction.terms, gathered)
     arguments = _Arguments(dataclasses.replace(reduction, inputs=tuple(gathered.values()), ranged=False))
     component, found = arguments.append(2, 1, Kind.INT), arguments.append(kept, 1, Kind.BOOL)
@@ -134,3 +138,13 @@ def at_selected_indices(spec: str, ranks: int) -> str:
     index = arguments.append(reduction.axis, 1, Kind.INT)
     terms = [masked(equal(extract(selected, k * term.width, term.width), index), term) for k in range(ranks)]
     return arguments.summing(terms, present=None)
+
+
+@functools.lru_cache(maxsize=256)
+def around_zero_factors(spec: str) -> tuple[str, str]:
+    """A product without its zero factors; and their count and first three power sums, which carry their derivatives."""
+    reduction = parse(spec)
+    (term,) = reduction.terms
+    is_zero = equal(term, 0)
+    sums = [masked(is_zero, power(term, 2 * exponent)) for exponent in range(4)]
+    return dataclasses.replace(reduction, terms=(where(is_zero, 1, term),)).spec(), _Arguments(reduction).summing(sums)

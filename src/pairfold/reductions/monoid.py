@@ -34,6 +34,9 @@ class Tile(Protocol):
 
     def sum(self, value: Node) -> Node: ...
 
+    def highest(self, value: Node, floor: Node) -> Node:
+        """The largest of `floor`, which is not NaN, and the values that are not NaN."""
+
 
 class Update(NamedTuple):
     """A new state, which a back end may skip if `needed` is false for every pair of the tile."""

@@ -26,24 +26,28 @@ from ..formula.node import Kind, Node, walk
 from ..formula.registry import OPERATIONS
 from .extrema import ArgMin, Min, Smallest
 from .monoid import Monoid, State
-from .sums import LogSumExp, ShiftedSum, Softmax, Sum
+from .sums import LogSumExp, Product, ShiftedSum, Softmax, Sum
 
 SPEC_VERSION = "pairfold 1"
 _FIRST_OPTION = 4  # the fields of a Reduction from this one on are literals
 
 MONOIDS: dict[str, type[Monoid]] = {
     "sum": Sum,
+    "prod": Product,
     "shifted_sum": ShiftedSum,
     "logsumexp": LogSumExp,
     "softmax": Softmax,
     "min": Min,
     "argmin": ArgMin,
 }
+# "dense" gives the terms of every pair, 0 where it is absent; "nonzero" lists the present pairs.
+# "collect" is the CPU kernel that fills in such a list.
+UNREDUCED = ("dense", "nonzero", "collect")
 
 
 @dataclass(frozen=True)
 class Reduction:
-    name: str  # a key of MONOIDS, or "smallest"
+    name: str  # a key of MONOIDS, "smallest", or one of UNREDUCED
     inputs: tuple[Node, ...]  # every variable, used or not: an unused one still sets the sizes
     terms: tuple[Node, ...]
     present: Node | None  # pairs where this condition fails take no part
@@ -53,16 +57,23 @@ class Reduction:
     compensated: bool = False  # merge term by term, not block by block
     ranged: bool = False  # whether the arguments end with the arrays of a block mask
     unfinished: bool = False  # the outputs are the monoid's state, to be merged with others
+    tol: float = 0.0  # the relative error allowed in return for skipping pairs
+    prune: str = ""  # "always" or "never"; by default an estimate decides
     like: tuple[int, ...] = ()  # for each output, an argument to whose shape it is summed; gradients use this
 
     @functools.cached_property
-    def monoid(self) -> Monoid | Smallest:
+    def monoid(self) -> Monoid | Smallest | None:
+        if self.name in UNREDUCED:
+            return None
         widths = [term.width for term in self.terms]
         return Smallest(widths[0], self.count) if self.name == "smallest" else MONOIDS[self.name](widths)
 
     @functools.cached_property
     def outputs(self) -> list[tuple[int, Kind]]:
         """The width and the kind of each output."""
+        if self.monoid is None:
+            listed = [(1, Kind.INT)] * 2 if self.name == "nonzero" else []
+            return [(term.width, term.kind) for term in self.terms] if self.name == "dense" else listed
         if isinstance(self.monoid, Smallest):
             return [(self.monoid.width * self.count, kind) for kind in (Kind.FLOAT, Kind.INT)]
         return [(output.width, output.kind) for output in self.finish(self.monoid.fields("state"))]
@@ -83,8 +94,12 @@ class Reduction:
         """The shapes of the outputs, given those of all the arguments."""
         if self.like:
             return [tuple(shapes[index]) for index in self.like]
-        *batch, rows, columns = pair_shape(shapes[: len(self.inputs)])
-        return [(*batch, *((rows, 1) if self.axis else (1, columns)), width) for width, _ in self.outputs]
+        if self.name == "nonzero":
+            raise ValueError("the size of nonzero's result depends on the data, so it cannot be traced or sharded")
+        sizes = pair_shape(shapes[: len(self.inputs)])
+        if self.name != "dense":
+            sizes[-1 if self.axis else -2] = 1
+        return [(*sizes, width) for width, _ in self.outputs]
 
     def spec(self) -> str:
         lines = {node: number for number, node in enumerate(walk([*self.inputs, *self.roots]))}
@@ -129,4 +144,5 @@ def parse(spec: str) -> Reduction:
     options, roots = ast.literal_eval(attributes), [nodes[int(number)] for number in arguments.split()]
     present = cast(roots.pop(), Kind.BOOL) if options.pop("masked", False) else None
     inputs = sorted({node for node in nodes if node.op == "variable"}, key=lambda node: node.attrs[0])
-    return Reduction(name, tuple(inputs), tuple(cast(root, Kind.FLOAT) for root in roots), present, **options)
+    terms = [root if name in UNREDUCED and root.kind is Kind.INT else cast(root, Kind.FLOAT) for root in roots]
+    return Reduction(name, tuple(inputs), tuple(terms), present, **options)

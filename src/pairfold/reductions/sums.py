@@ -1,4 +1,4 @@
-"""Sums, and the sums of exponentials behind logsumexp and softmax."""
+"""Sums, products, and the sums of exponentials behind logsumexp and softmax."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from typing import ClassVar
 
 from ..formula.arithmetic import add, broadcast, equal, masked, where, zeros
 from ..formula.functions import abs_, exp, exp_nonpositive, log
-from ..formula.node import Node, largest
+from ..formula.node import Node, constant, largest
 from ..formula.registry import ShapeError
 from .monoid import Monoid, Pair, State, Tile, Update
 
@@ -65,6 +65,30 @@ class Sum(Monoid):
 
     def tangents(self, terms: Sequence[Node], d: Sequence[Node | None], saved: Sequence[Node]) -> list[Node | None]:
         return list(d)
+
+
+class Product(Monoid):
+    """Its derivative divides by each term, so callers that differentiate take the zero terms out first."""
+
+    saved = (0,)
+
+    def identity(self) -> State:
+        return (broadcast(constant(1), self.widths[0]),)
+
+    def neutral(self) -> Sequence[float]:
+        return [1]
+
+    def lift(self, pair: Pair) -> State:
+        return pair.terms
+
+    def merge(self, a: State, b: State) -> State:
+        return (a[0] * b[0],)
+
+    def finish(self, state: State) -> tuple[Node, ...]:
+        return state
+
+    def tangents(self, terms: Sequence[Node], d: Sequence[Node | None], saved: Sequence[Node]) -> list[Node | None]:
+        return [None if d[0] is None else d[0] / terms[0] * saved[0]]
 
 
 def _larger(a: Node, b: Node) -> Node:
@@ -124,7 +148,7 @@ class ShiftedSum(Monoid):
 
     def step(self, state: State, pair: Pair, tile: Tile) -> list[Update]:
         score = self._score(pair.terms)
-        highest = functools.reduce(lambda top, cell: _larger(cell, top), tile.each(score), state[0])
+        highest = tile.highest(score, state[0])
         top = where(highest < largest(), highest, largest())
         factor = exp_nonpositive(state[0] - top)
         raised = (top, *[field * factor if k % 2 == 0 else field for k, field in enumerate(state[1:])])

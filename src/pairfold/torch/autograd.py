@@ -22,10 +22,23 @@ def _split(ctx: Any, saved: Sequence[Tensor]) -> tuple[Sequence[Tensor], Sequenc
     return saved[:count], saved[count:]
 
 
+def is_distributed(x: object) -> bool:
+    """Whether this is a DTensor, without importing their module, which is slow."""
+    return type(x) is not Tensor and hasattr(x, "device_mesh")
+
+
+def _run(spec: str, backend: str, device_id: int, arrays: Sequence[Tensor]) -> tuple[Tensor, ...]:
+    if any(map(is_distributed, arrays)):
+        from . import distributed
+
+        return tuple(distributed.reduce(spec, backend, device_id, arrays))
+    return tuple(run_or_record(spec, backend, device_id, arrays))
+
+
 class Reduce(torch.autograd.Function):
     @staticmethod
     def forward(spec: str, backend: str, device_id: int, *arrays: Tensor) -> tuple[Tensor, ...]:
-        return tuple(run_or_record(spec, backend, device_id, arrays))
+        return _run(spec, backend, device_id, arrays)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
@@ -75,8 +88,8 @@ class Reduce(torch.autograd.Function):
         """The mapped axis becomes a new first batch axis."""
         reduction, settings, arrays = parse(spec), arguments[: _SETTINGS - 1], arguments[_SETTINGS - 1 :]
         count, dims = len(reduction.inputs), in_dims[_SETTINGS:]
-        if any(dim is not None for dim in dims[count:]):
-            raise ValueError("vmap cannot map over ranges: one mask serves every batch entry")
+        if reduction.name == "nonzero" or any(dim is not None for dim in dims[count:]):
+            raise ValueError("vmap cannot map over ranges or nonzero, whose sizes would differ from entry to entry")
         mapped = [x[None] if dim is None else x.movedim(dim, 0) for x, dim in zip(arrays[:count], dims)]
         rank, batched = max(x.ndim for x in mapped), []
         for k, x in enumerate(mapped):
@@ -98,4 +111,4 @@ def reduce(spec: str, backend: str, device_id: int, *arrays: Tensor) -> tuple[Te
     """Plain calls skip the Function, which costs more than a small reduction does."""
     if is_differentiated(arrays):
         return Reduce.apply(spec, backend, device_id, *arrays)  # type: ignore[no-any-return,no-untyped-call]
-    return tuple(run_or_record(spec, backend, device_id, arrays))
+    return _run(spec, backend, device_id, arrays)

@@ -7,13 +7,13 @@ from typing import Any
 
 import torch
 
-from ..lazy import execution, term
+from ..lazy import execution, selecting, term
 from ..lazy.library import WEAK, Array, Library
 from . import autograd
 
 # These build graphs, which the compiler must not trace; their results depend on their arguments alone.
 # This is what torch.compiler.assume_constant_result does, without the second that importing Dynamo takes.
-for _function in (term.signature, execution.pairs_spec, execution.indices_spec):
+for _function in (term.signature, selecting.pairs_spec, selecting.indices_spec, execution.product_specs):
     _function._dynamo_marked_constant = True  # type: ignore[union-attr]
 
 _NAMES = {dtype: str(dtype).removeprefix("torch.") for dtype in vars(torch).values() if isinstance(dtype, torch.dtype)}
@@ -58,10 +58,22 @@ class TorchLibrary(Library):
         return torch.tensor([[values]], dtype=_DTYPES[dtype], device="cpu")
 
     def arange(self, count: int, like: Array) -> Array:
+        if autograd.is_distributed(like):
+            from . import distributed
+
+            return distributed.arange(count, like)
         return torch.arange(count, device=like.device)
 
+    def can_gather(self, x: Array) -> bool:
+        return not autograd.is_distributed(x)
+
     def zeros(self, shape: Sequence[int], dtype: str, like: Array) -> Array:
-        return torch.zeros(shape, dtype=_DTYPES[dtype], device=like.device)
+        zeros = torch.zeros(shape, dtype=_DTYPES[dtype], device=like.device)
+        if autograd.is_distributed(like):
+            from . import distributed
+
+            return distributed.replicated(zeros, like)
+        return zeros
 
     def cast(self, x: Array, dtype: str) -> Array:
         return x.to(_DTYPES[dtype])
@@ -87,6 +99,18 @@ class TorchLibrary(Library):
 
     def copy_into(self, out: Array, result: Array) -> Array:
         return out.copy_(result)
+
+    def from_host(self, x: Any, like: Array) -> Array:
+        return torch.tensor(x, device=like.device)
+
+    def csr(self, starts: Any, columns: Any, values: Array, shape: Sequence[int]) -> Any:
+        indices = (self.from_host(x, values) for x in (starts, columns))
+        return torch.sparse_csr_tensor(*indices, values, tuple(shape), check_invariants=False)  # type: ignore[call-arg]
+
+    def solve(self, solver: Any, b: Array, arrays: Sequence[Array]) -> Array:
+        from .implicit import solve
+
+        return solve(solver, b, arrays)
 
     def is_differentiated(self, arrays: Sequence[Array]) -> bool:
         return autograd.is_differentiated(arrays)

@@ -9,24 +9,27 @@ for each item claimed from the work list:       (batch entry, panel of rows, par
 
 from __future__ import annotations
 
+import functools
+import operator
+
 from ...plan.worklist import PANEL_FIELDS
 from .builder import Function, Module
-from .ir import I32, I64, POINTER, Value, greater, lesser, select
+from .ir import I32, I64, POINTER, Type, Value, greater, lesser, select
 from .kernel import SIGNATURES
 from .target import Target
 
-SIDES = ("call", "row", "column")
+SIDES = ("call", "row", "column", "pair")  # pair inputs are packed into the column tiles, for one row at a time
 # A record is an array of 64-bit integers. The job's fields are followed by the address of each array.
 JOB_FIELDS = (
     *("next_item", "finished_items", "cancelled"),
     *("items", "claim", "parts", "part_columns", "panels", "panel_count", "intervals", "partials", "arrivals"),
-    *("batch_rank", "batch_shape", "rows", "outputs", "output_count"),
-    *("lanes", "row_group", "block_columns", "state_size", "index_offset", "states_at", "results_at"),
+    *("batch_rank", "batch_shape", "rows", "columns", "by_pairs", "writes_pairs", "outputs", "output_count"),
+    *("lanes", "row_group", "block_columns", "state_size", "index_offset", "entry_at", "states_at", "results_at"),
     *[f"{side}_{what}" for side in SIDES for what in ("inputs", "input_count", "size", "at")],
     *SIGNATURES,
 )
 # An input's fields are followed by its batch strides.
-INPUT_FIELDS = ("array", "pack", "point_stride", "stride", "width", "offset", "slot_stride")
+INPUT_FIELDS = ("array", "pack", "row_stride", "point_stride", "stride", "width", "offset", "slot_stride")
 OUTPUT_FIELDS = ("array", "width", "itemsize", "offset")
 
 
@@ -63,8 +66,8 @@ def _print_locate(f: Function) -> None:
     """Write where each input starts for one batch entry, at the front of the thread's scratch."""
     start, origins, entry = f.arguments
     job = _Record(start, JOB_FIELDS)
-    # The three tables of inputs are consecutive.
-    with f.loop(0, job["call_input_count"] + job["row_input_count"] + job["column_input_count"]) as k:
+    # The sides' tables of inputs are consecutive.
+    with f.loop(0, functools.reduce(operator.add, [job[f"{side}_input_count"] for side in SIDES])) as k:
         source = _input(job, job.pointer("call_inputs"), k)
         origin, rest = f.variable(job.trailing(source["array"]).load()), f.variable(entry)
         with f.loop(0, job["batch_rank"], carried=[origin, rest]) as axis:  # fastest axis first
@@ -79,10 +82,12 @@ def _print_locate(f: Function) -> None:
 
 def _print_pack(f: Function) -> None:
     """Pack `count` points of every input of one side, from `point` on, at `place` in its tiles."""
-    start, origins, table, inputs, tiles, tile_size, point, count, place = f.arguments
+    start, origins, table, inputs, tiles, tile_size, point, count, place, row = f.arguments
     with f.loop(0, inputs) as k:
         source = _input(_Record(start, JOB_FIELDS), table, k)
-        first = (origins + source["array"] * 8).load(POINTER) + point * source["point_stride"]
+        first = (
+            (origins + source["array"] * 8).load(POINTER) + point * source["point_stride"] + row * source["row_stride"]
+        )
         strides = source["point_stride"], source["stride"]
         home = tiles + source["offset"]
         f.run(
@@ -98,22 +103,22 @@ def _print_pack(f: Function) -> None:
         )
 
 
-def _print_unpack(f: Function) -> None:
-    """Copy `live` rows of results to the outputs, from row number `row` of the whole batch on."""
-    start, results, row, live = f.arguments
+def _print_unpack(f: Function, lanes: int) -> None:
+    """Copy the first `live` lanes of a tile of results to the outputs, from their entry number `first` on."""
+    start, results, first, live = f.arguments
     job = _Record(start, JOB_FIELDS)
     with f.loop(0, job["output_count"]) as n:
         output = _Record(job.pointer("outputs") + n * (8 * len(OUTPUT_FIELDS)), OUTPUT_FIELDS)
-        array, source, width, lanes = (
-            job.trailing(output["array"]).load(POINTER),
-            results + output["offset"],
-            output["width"],
-            job["lanes"],
-        )
+        source, width = results + output["offset"], output["width"]
         for word in (I32, I64):
-            with f.when(output["itemsize"] == word.itemsize), f.loop(0, width) as k, f.loop(0, live) as lane:
-                value = (source + (k * lanes + lane) * word.itemsize).load(word)
-                (array + ((row + lane) * width + k) * word.itemsize).store(value)
+            with f.when(output["itemsize"] == word.itemsize):
+                target = job.trailing(output["array"]).load(POINTER) + first * width * word.itemsize
+                whole = (width == 1) & (live == lanes)
+                with f.when(whole):
+                    target.store(source.load(Type(word.scalar, lanes)))
+                with f.when(~whole), f.loop(0, width) as k, f.loop(0, live) as lane:
+                    value = (source + (k * lanes + lane) * word.itemsize).load(word)
+                    (target + (lane * width + k) * word.itemsize).store(value)
 
 
 class _Item:
@@ -143,10 +148,12 @@ class _Item:
     def _tiles(self, side: str) -> Value:
         return self.scratch + self.job[f"{side}_at"]
 
-    def _pack(self, side: str, point: Value | int, count: Value | int, place: Value | int) -> None:
+    def _pack(
+        self, side: str, point: Value | int, count: Value | int, place: Value | int, row: Value | int = 0
+    ) -> None:
         job = self.job
         inputs = job.pointer(f"{side}_inputs"), job[f"{side}_input_count"]
-        self._helper("_pack", self.scratch, *inputs, self._tiles(side), job[f"{side}_size"], point, count, place)
+        self._helper("_pack", self.scratch, *inputs, self._tiles(side), job[f"{side}_size"], point, count, place, row)
 
     def _prepare(self, side: str, count: Value | int) -> None:
         with self.f.when(self.job[f"prepare_{side}"] != 0), self.f.loop(0, count, self.lanes) as point:
@@ -159,22 +166,33 @@ class _Item:
         return self.states + tile * self.state_size
 
     def begin(self) -> None:
-        self._helper("_locate", self.scratch, self.entry)
-        for side, first, count in (("call", self.f.integer(0), self.f.integer(1)), ("row", self.first_row, self.rows)):
-            self._pack(side, first, count, 0)
-            self._prepare(side, count)
+        located = self.scratch + self.job["entry_at"]  # 1 + the batch entry that this thread last worked on
+        with self.f.when(located.load() != self.entry + 1):
+            located.store(self.entry + 1)
+            self._helper("_locate", self.scratch, self.entry)
+            self._pack("call", 0, 1, 0)
+            self._prepare("call", 1)
+        self._pack("row", self.first_row, self.rows, 0)
+        self._prepare("row", self.rows)
         with self.f.loop(0, self.tiles) as tile:
             self._call("start", self._state(tile), self._live(tile))
 
-    def _sweep(self, count: Value) -> None:
-        f, lanes = self.f, self.lanes
+    def _sweep(self, count: Value, end: Value) -> None:
+        """If the kernel goes by pairs, the `count` packed columns are those just before `end`."""
+        f, job, lanes = self.f, self.job, self.lanes
         self._prepare("column", count)
         sweep = select(self.across, self.job.pointer("sweep_columns"), self.job.pointer("sweep_rows"))
         with f.loop(0, self.rows, select(self.across, 1, self.job["row_group"])) as row:
             state = self._state(select(self.across, row, row // lanes))
             row_tile = self._tiles("row") + row // lanes * self.job["row_size"]
             last = select(self.across, row % lanes, self.rows - row)
+            with f.when(job["pair_input_count"] != 0):
+                self._pack("pair", end - count, count, 0, self.first_row + row)
             f.run(sweep, self.frame, row_tile, state, self._tiles("column"), count, last)
+            with f.when(job["writes_pairs"] != 0), f.loop(0, count, lanes) as k:
+                first = (self.entry * job["rows"] + self.first_row + row) * job["columns"] + end - count + k
+                tile = self._tiles("column") + k // lanes * job["column_size"]
+                self._helper("_unpack", tile, first, lesser(count - k, lanes))
 
     def _number_columns(self, column: Value, count: Value, place: Value) -> None:
         offset, tiles, size = self.job["index_offset"], self._tiles("column"), self.job["column_size"]
@@ -199,11 +217,11 @@ class _Item:
                 self._number_columns(column.value, count, filled.value)
                 column.set(column.value + count)
                 filled.set(filled.value + count)
-                with f.when(filled.value == job["block_columns"]):
-                    self._sweep(filled.value)
+                with f.when((filled.value == job["block_columns"]) | (job["by_pairs"] != 0)):
+                    self._sweep(filled.value, column.value)
                     filled.set(0)
         with f.when(filled.value > 0):
-            self._sweep(filled.value)
+            self._sweep(filled.value, filled.value)
 
     def _partial(self, part: Value, tile: Value) -> Value:
         """Where a part leaves its states. Every row has room for a whole one, whichever way the lanes run."""
@@ -223,7 +241,7 @@ class _Item:
                 self._call("start", self._state(tile), self._live(tile))
                 with f.loop(0, job["parts"]) as part:
                     self._call("merge", self._state(tile), self._partial(part, tile), 0, self._live(tile))
-        with f.when(is_last.value), f.loop(0, self.tiles) as tile:
+        with f.when(is_last.value & (job["writes_pairs"] == 0)), f.loop(0, self.tiles) as tile:
             state, results = self._state(tile), self.scratch + job["results_at"]
             shift = f.variable(select(self.across, f.integer(lanes // 2), 0))
             with f.repeat(lambda: shift.value > 0, shift):
@@ -239,8 +257,8 @@ def driver(lanes: int, target: Target) -> Module:
     """A module with `run(job, scratch)`. Any number of threads may run one job, each with its own scratch."""
     module = Module(target)
     _print_locate(module.function("_locate", [POINTER, POINTER, I64]))
-    _print_pack(module.function("_pack", [POINTER, POINTER, POINTER, I64, POINTER, I64, I64, I64, I64]))
-    _print_unpack(module.function("_unpack", [POINTER, POINTER, I64, I64]))
+    _print_pack(module.function("_pack", [POINTER, POINTER, POINTER, I64, POINTER, I64, I64, I64, I64, I64]))
+    _print_unpack(module.function("_unpack", [POINTER, POINTER, I64, I64]), lanes)
     item = _Item(module.function("_item", [POINTER, POINTER, I64]), lanes)
     item.begin()
     item.visit_columns()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import math
 from collections.abc import Mapping
 from contextlib import AbstractContextManager
 
@@ -20,9 +21,10 @@ from .builder import Function, Module
 from .ir import I64, POINTER, Type, Value
 from .lowering import Lowering
 from .memory import Layout, Precision, Registers, Storage, aligned
-from .selection import SelectionStates
+from .selection import SelectionStates, live_lanes
 from .states import ONE_VECTOR, Block, MonoidStates, States, printable
 from .target import Target
+from .unreduced import CollectingStates, DenseStates
 
 # Every function takes the frame first: the per-call values, followed by temporaries.
 SIGNATURES: dict[str, list[Type]] = {
@@ -59,6 +61,17 @@ def choose_tile(roots: list[Node], axis: int, target: Target) -> RegisterTile:
     return RegisterTile(rows, columns)
 
 
+def _states(reduction: Reduction, precision: Precision) -> States:
+    monoid = reduction.monoid
+    if monoid is None:
+        return DenseStates(reduction.terms, precision) if reduction.name == "dense" else CollectingStates(precision)
+    return (
+        SelectionStates(monoid, precision)
+        if isinstance(monoid, Smallest)
+        else MonoidStates(monoid, precision, reduction)
+    )
+
+
 class Kernel:
     """The layouts of a reduction's scratch memory, and the code that works on it."""
 
@@ -66,21 +79,23 @@ class Kernel:
         real = Type("float" if reduction.precision == "float32" else "double")
         self.precision = Precision(Type(real.scalar, target.lanes(real.itemsize)))
         self.target, self.reduction = target, reduction
-        monoid, axis = reduction.monoid, reduction.axis
-        self.states: States = (
-            SelectionStates(monoid, self.precision)
-            if isinstance(monoid, Smallest)
-            else MonoidStates(monoid, self.precision, reduction)
-        )
+        axis = reduction.axis
+        self.states = _states(reduction, self.precision)
         self.roots = printable(simplify(reduction.roots))
         self.tile = choose_tile(self.roots, axis, target)
+        # What is read or written for each pair is contiguous along the columns, so the lanes must run that way.
+        self.written = self.states.slots if isinstance(self.states, DenseStates) else []
+        self.by_pairs = bool(self.written) or any(x.op == "variable" and x.attrs[1] == 3 for x in walk(self.roots))
         self.index = placeholder(("index",), 1, Kind.INT, DEPENDENCE[axis])
         self._inside = placeholder(("inside",), 1, Kind.BOOL)
         self._steps = self._build_steps()
         slots = hoist([root for _, roots in self._steps for root in roots], axis)
         self.call = Layout(self.precision, slots[Level.CALL], lanes=1)
-        self.rows, self.columns = Layout(self.precision, slots[Level.ROW]), Layout(self.precision, slots[Level.COLUMN])
-        self.cost = cost(self._steps[-1][1], lambda node: level(node, axis) is not Level.PAIR)
+        self.rows = Layout(self.precision, slots[Level.ROW])
+        self.columns = Layout(self.precision, [*slots[Level.COLUMN], *slots[Level.PAIR], *self.written])
+        self.cost = cost(
+            self.roots if self.by_pairs else self._steps[-1][1], lambda node: level(node, axis) is not Level.PAIR
+        )
 
         self._spare = aligned(self.call.size)
         self._temporaries = self._spare + aligned(self.states.spare_size(self.tile))
@@ -90,31 +105,40 @@ class Kernel:
         """The step for a full tile, for one column left over, and for a vector of columns against one row."""
         terms = len(self.reduction.terms)
         pair, present = Pair(tuple(self.roots[:terms]), self.index), self.roots[terms] if self.roots[terms:] else None
+        inside = self._inside if present is None else present & self._inside
+        if self.by_pairs:
+            tile = RegisterTile(1, min(self.tile.columns, 4), ordered=False)
+            return [(tile, self.states.step(pair, inside, tile))]
         full = dataclasses.replace(self.tile, ordered=present is None)
         tiles = [full, dataclasses.replace(full, columns=1)] if full.columns > 1 else [full]
         steps = [(tile, self.states.step(pair, present, tile)) for tile in tiles]
-        inside = self._inside if present is None else present & self._inside
         return [*steps, (ONE_VECTOR, self.states.step(pair, inside, ONE_VECTOR))]
 
     @functools.cached_property
     def block_columns(self) -> int:
         """How many columns are packed, and swept, at a time."""
-        unit = max(self.precision.lanes, self.tile.columns)
-        fit = _COLUMN_BYTES * self.precision.lanes // max(self.columns.size, 1)
-        return max(unit, min(_TILES_IN_A_BLOCK * self.tile.columns, fit) // unit * unit)
+        lanes, across = self.precision.lanes, self.precision.lanes * self._steps[-1][0].columns
+        unit, per_tile = (across, across) if self.by_pairs else (max(lanes, self.tile.columns), self.tile.columns)
+        fit = _COLUMN_BYTES * lanes // max(self.columns.size, 1)
+        return max(unit, min(_TILES_IN_A_BLOCK * per_tile, fit) // unit * unit)
 
     @functools.cached_property
     def geometry(self) -> Geometry:
         lanes, group = self.precision.lanes, self.precision.lanes * self.tile.rows
-        tiles = _PANEL_BYTES // (self.rows.size + self.states.size)
+        size, long_row = max(self.states.size, 1), 8 * lanes * max(1, 2 * self.reduction.count)
+        rows = _PANEL_BYTES * lanes // (self.rows.size + size * (lanes if self.by_pairs else 1))
+        in_order = self.reduction.name == "collect"
         return Geometry(
             lanes=lanes,
-            row_group=group,
-            panel_rows=max(group, min(tiles * lanes, _MOST_PANEL_ROWS) // group * group),
-            few_rows=min(group // 2, max(_PARTIAL_BYTES // self.states.size, 1)),
-            long_row=8 * lanes * max(1, 2 * self.reduction.count),
-            most_partial_rows=_PARTIAL_BYTES // self.states.size,
-            work=self.cost.work + 1,
+            row_group=1 if self.by_pairs else group,
+            panel_rows=max(1, min(rows, 64))
+            if self.by_pairs
+            else max(group, min(rows, _MOST_PANEL_ROWS) // group * group),
+            few_rows=math.inf if self.by_pairs else 0 if in_order else min(group // 2, max(_PARTIAL_BYTES // size, 1)),
+            long_row=0 if self.by_pairs else long_row,
+            shortest_part=32 * long_row,
+            most_partial_rows=0 if in_order else _PARTIAL_BYTES // size,
+            work=self.cost.work + 1 + (lanes if self.by_pairs else 0),
         )
 
     def _lower(self, f: Function, given: Mapping[Node, Storage], tile: RegisterTile) -> Lowering:
@@ -145,7 +169,8 @@ class Kernel:
                 del module.functions[name]
         for name in ("start", "merge", "finish"):
             getattr(self.states, name)(functools.partial(self._lower, functions[name]), *functions[name].arguments[1:])
-        self._print_sweep_rows(functions["sweep_rows"])
+        if not self.by_pairs:
+            self._print_sweep_rows(functions["sweep_rows"])
         self._print_sweep_columns(functions["sweep_columns"])
         return module
 
@@ -173,8 +198,9 @@ class Kernel:
     def _print_sweep_columns(self, f: Function) -> None:
         _, row_tile, _, column_tiles, count, lane = f.arguments
         lanes, (tile, roots) = self.precision.lanes, self._steps[-1]
-        row, numbers = self.rows.points(row_tile, lane), f.constant(Type("i32", lanes), range(lanes))
-        with self._block(f, 1, f.integer(lanes)) as block, f.loop(0, count, lanes, block.carried) as j:
-            columns = self.columns.vectors(column_tiles + j // lanes * self.columns.size)
-            inside = Registers([f.variable(numbers < (count - j).convert("i32").splat(lanes))])
-            block.take(self._lower(f, {**row, **columns, **block.given, self._inside: inside}, tile), roots)
+        row, span = self.rows.points(row_tile, lane), lanes * tile.columns
+        with self._block(f, 1, f.integer(lanes)) as block, f.loop(0, count, span, block.carried) as j:
+            columns = self.columns.side_by_side(column_tiles + j // lanes * self.columns.size, tile.columns)
+            inside = live_lanes(count - j, tile.columns, lanes)
+            given = {**row, **columns, self._inside: Registers([f.variable(Value(f, inside.type, inside.refs))])}
+            block.take(self._lower(f, {**given, **block.given}, tile), roots)

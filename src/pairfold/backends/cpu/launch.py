@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import math
 from array import array
@@ -11,10 +12,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ...formula.node import Kind
+from ...formula.node import Kind, variable
 from ...plan.ranges import BlockMask, full_mask
 from ...plan.worklist import plan_work
-from ...reductions.reduction import pair_shape
+from ...reductions.reduction import Reduction, pair_shape
 from ..progress import current_report
 from . import target as targets
 from .compiled import CACHED_KERNELS, compiled_driver, compiled_kernel, compiled_packer
@@ -56,7 +57,9 @@ class Launch:
         reduction, lanes = kernel.reduction, kernel.precision.lanes
         *self.batch, rows, columns = pair_shape([shape for shape, _, _ in inputs])
         rows, columns = (rows, columns) if reduction.axis else (columns, rows)
-        kept = (rows, 1) if reduction.axis else (1, rows)
+        kept = (rows, columns) if kernel.written else (rows, 1) if reduction.axis else (1, rows)
+        self.is_transposed = bool(kernel.written) and reduction.axis == 0
+        self.allocate = np.zeros if kernel.written and mask else np.empty
         self.outputs = [
             ((*self.batch, *kept, width), np.dtype(np.int64 if kind is Kind.INT else reduction.precision))
             for width, kind in reduction.outputs
@@ -69,7 +72,9 @@ class Launch:
         self.threads = max(1, min(threads, work.items, work.work // _WORK_FOR_A_THREAD))
         self.partials_size = entries * work.parts * rows * kernel.states.size if work.parts > 1 else 0
         self._tables: list[array[int]] = []
-        results = kernel.states.results.offsets.values()
+        results = [kernel.columns.offsets[slot] for slot in kernel.written] or list(
+            kernel.states.results.offsets.values()
+        )
         outputs = [
             (len(inputs) + n, x[0][-1], x[1].itemsize, at) for n, (x, at) in enumerate(zip(self.outputs, results))
         ]
@@ -84,6 +89,9 @@ class Launch:
             "outputs": self._table(outputs),
             "output_count": len(outputs),
             "lanes": lanes,
+            "columns": columns,
+            "by_pairs": kernel.by_pairs,
+            "writes_pairs": bool(kernel.written),
             "row_group": kernel.geometry.row_group,
             "block_columns": kernel.block_columns,
             "state_size": kernel.states.size,
@@ -102,18 +110,19 @@ class Launch:
         kernel, fields = self.compiled.kernel, {}
         records: list[list[int]] = []
         firsts = []
-        for side, layout in zip(SIDES, (kernel.call, kernel.rows, kernel.columns)):
+        for side, layout in zip(SIDES, (kernel.call, kernel.rows, kernel.columns, kernel.columns)):
             firsts.append(len(records))
             for node, offset in layout.offsets.items():
-                if node.op == "variable":
-                    index, category = node.attrs[:2]
+                if node.op == "variable" and (node.attrs[1] == 3) == (side == "pair"):
+                    index = node.attrs[0]
                     shape, strides, dtype = inputs[index]
                     steps = [stride if size != 1 else 0 for size, stride in zip(shape, strides)][::-1]
                     stride, along_j, along_i, *batch = steps + [0] * (len(self.batch) + 3 - len(shape))
                     stored = kernel.precision.stored(node.kind)
                     pack = compiled_packer(_storage(dtype), stored.scalar, stored.lanes, self.target)
-                    along = along_j if category else along_i
-                    records.append([index, pack, along, stride, node.width, offset, layout.stride(node.kind), *batch])
+                    along_rows, along_columns = (along_i, along_j) if kernel.reduction.axis else (along_j, along_i)
+                    along = (0, along_rows) if side == "row" else (along_rows, along_columns)
+                    records.append([index, pack, *along, stride, node.width, offset, layout.stride(node.kind), *batch])
             fields[f"{side}_input_count"], fields[f"{side}_size"] = len(records) - firsts[-1], layout.size
         table = self._table(records)
         for side, first in zip(SIDES, firsts):
@@ -123,13 +132,14 @@ class Launch:
     def _lay_out_scratch(self, arrays: int) -> dict[str, int]:
         kernel, work = self.compiled.kernel, self.work
         lanes, group = kernel.precision.lanes, kernel.geometry.row_group
-        row_tiles = -(-work.most_rows // group) * group // lanes
+        row_tiles = -(-work.most_rows // max(group, lanes)) * max(group, lanes) // lanes
         across = work.panels[work.panels[:, -1] != 0]
         states = max(row_tiles, int((across[:, 1] - across[:, 0]).max(initial=0)))
         sizes = {
+            "entry_at": 8,
             "call_at": kernel.frame_size,
             "row_at": row_tiles * kernel.rows.size,
-            "column_at": -(-min(kernel.block_columns, work.most_columns) // lanes) * kernel.columns.size,
+            "column_at": -(-min(kernel.block_columns, work.most_columns + 4 * lanes) // lanes) * kernel.columns.size,
             "states_at": states * kernel.states.size + 8 * lanes,  # merging lanes reads a little past the end
             "results_at": kernel.states.results.size,
         }
@@ -137,12 +147,15 @@ class Launch:
         for name, size in sizes.items():
             offsets[name] = self.scratch_size
             self.scratch_size += aligned(size)
-        return offsets
+        return {**offsets, "pair_at": offsets["column_at"]}
 
     def __call__(self, inputs: Sequence[Array]) -> list[Array]:
-        outputs = [np.empty(shape, dtype) for shape, dtype in self.outputs]
-        if self.is_empty:
-            return outputs
+        outputs = [self.allocate(shape, dtype) for shape, dtype in self.outputs]
+        if not self.is_empty:
+            self._fill(inputs, outputs)
+        return [x.swapaxes(-2, -3) for x in outputs] if self.is_transposed else outputs
+
+    def _fill(self, inputs: Sequence[Array], outputs: Sequence[Array]) -> None:
         job, work = self.job[:], self.work
         held = [*inputs, *outputs]
         job.extend(map(_address, held))
@@ -168,7 +181,6 @@ class Launch:
             share(run, self.threads, cancel, watch if work.work >= _LONG_WORK * self.threads else None)
         if report is not None:
             report(work.pairs, work.pairs, True)
-        return outputs
 
 
 @functools.lru_cache(maxsize=CACHED_KERNELS)
@@ -190,6 +202,16 @@ def run(spec: str, inputs: Sequence[Array], mask: BlockMask | None = None) -> li
     if mask is None:
         return _dense_launch(spec, descriptions, get_num_threads(), targets.current())(inputs)
     return Launch(spec, descriptions, mask, get_num_threads(), targets.current())(inputs)
+
+
+def collect(reduction: Reduction, inputs: Sequence[Array], mask: BlockMask | None, counts: Array) -> Array:
+    """The columns of the present pairs, row after row, given how many each row of the whole batch has."""
+    columns = np.zeros(counts.sum(), np.int64)
+    ends = (_address(columns) + 8 * np.cumsum(counts)).reshape(*pair_shape([x.shape for x in inputs])[:-1], 1, 1)
+    limits = tuple(variable(len(inputs) + k, 0, 1, Kind.INT) for k in range(2))
+    filling = dataclasses.replace(reduction, name="collect", inputs=reduction.inputs + limits, terms=limits)
+    run(filling.spec(), [*inputs, ends - 8 * counts.reshape(ends.shape), ends], mask)
+    return columns
 
 
 def clear_cache() -> None:

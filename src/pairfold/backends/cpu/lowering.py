@@ -13,16 +13,25 @@ from typing import TypeAlias
 import numpy as np
 
 from ...formula.node import ON_STATE, Kind, Node, walk
-from ...formula.vectors import pieces_of
+from ...formula.vectors import Piece, pieces_of
 from ...plan.stages import FOLDS, UNROLL_WIDTH, Stage, is_wide, stages
 from ...plan.tiles import RegisterTile
 from .builder import Function, Variable
-from .ir import Value, fma, select
+from .ir import Value, fma, greater, lesser, select
 from .maths import FUNCTIONS
 from .memory import Layout, Memory, Storage
 
 # Component offset + step × k of a node, where k counts the enclosing loop; the step is 0 outside loops.
 Element: TypeAlias = tuple[Node, int, int]
+
+
+def _floor_divide(a: Value, b: Value) -> Value:
+    traps = (b == 0) | (b == -1)
+    divisor = select(traps, 1, b)
+    quotient = a.function.emit(a.type, f"sdiv {a.type} {{}}, {{}}", a, divisor)
+    remainder = a - quotient * divisor
+    return select(traps, a * b, quotient - ((remainder != 0) & ((remainder ^ b) < 0)).convert("i64"))
+
 
 _OPERATORS: dict[str, Callable[..., Value]] = {
     "add": operator.add,
@@ -38,6 +47,8 @@ _OPERATORS: dict[str, Callable[..., Value]] = {
     "logical_or": operator.or_,
     "logical_not": operator.invert,
     "where": select,
+    "to_int": lambda x: select(abs(x) < 2.0**63, x, -(2.0**63)).convert("i64"),
+    "floor_divide": _floor_divide,
 }
 # A long sum of components is added in runs of this length, to keep its rounding error small.
 _RUN = 256
@@ -104,9 +115,15 @@ class Lowering:
     @contextmanager
     def components(self, width: int, roots: Sequence[Node], carried: Sequence[Variable] = ()) -> Iterator[Value]:
         """A loop over the components of prepared roots, in which `current` reads them."""
+        for node in roots:
+            if 1 < node.width <= UNROLL_WIDTH and node not in self._storage:  # only memory takes a run-time index
+                self._run(Stage(node.width, stores=[(node, Piece(node, 0, 1))]))
         self._settle_scalars(roots)
         with self.function.loop(0, width, carried=carried) as self._counter, self.scope():
             yield self._counter
+
+    def storage(self, node: Node) -> Storage:
+        return self._storage[node]
 
     def current(self, node: Node) -> Value:
         return self._element(_at(node, 0, 1))
@@ -192,6 +209,8 @@ class Lowering:
         if op in FOLDS:
             inputs, take = self._fold(node)
             return [_at(x, k, 0) for k in range(node.args[0].width) for x in inputs], _in_groups(len(inputs), take)
+        if op == "take":
+            return [(node.args[1], 0, 0)], functools.partial(self._take, node, offset, step)
         if op == "tile_sum":
             summand = Summand(node.args[0], self._is_given)
             return [_at(x, offset, step) for x in summand.inputs], functools.partial(self._across_columns, summand)
@@ -216,6 +235,12 @@ class Lowering:
             return [node.args[0]], lambda best, values: _extreme(node.op, best, values[0])
         summand = Summand(node.args[0], self._is_given)
         return summand.inputs, summand.add_to
+
+    def _take(self, node: Node, offset: int, step: int, index: Value) -> Value:
+        table, component = self._storage[node.args[0]], self.function.integer(self._index(offset, step))
+        assert isinstance(table, Memory)
+        entry = lesser(greater(index, 0), node.args[0].width // node.width - 1)  # dead lanes hold anything
+        return table.gather(entry * node.width + component.splat(index.type.lanes))
 
     def _across_columns(self, summand: Summand, *values: Value) -> Value:
         columns = [value.column(c) for c in range(self.tile.columns) for value in values]

@@ -11,7 +11,7 @@ from typing import Protocol
 
 from ...formula.node import Kind, Node
 from .builder import Variable
-from .ir import I64, Type, Value, select
+from .ir import I32, I64, Type, Value, select
 
 
 @dataclass(frozen=True)
@@ -59,6 +59,13 @@ class Layout:
         cells = [[row * self.size] for row in range(rows)]
         return {node: self._memory(node, tile, shift, cells, False) for node in self.offsets}
 
+    def side_by_side(self, tile: Value, count: int) -> dict[Node, Memory]:
+        """Each value as whole vectors, from `count` consecutive tiles that make the columns of a grid."""
+        return {
+            node: self._memory(node, tile, None, [[k * self.size for k in range(count)]], False)
+            for node in self.offsets
+        }
+
     def points(self, tile: Value, lane: Value | None = None, count: int = 1) -> dict[Node, Memory]:
         """Each value at `count` consecutive points, from `lane` on, each repeated in every lane."""
         memories = {}
@@ -101,6 +108,20 @@ class Memory:
     def read(self, index: Value | int) -> Value:
         stored, addresses = self.precision.stored(self.kind), self._addresses(index)
         value = addresses.load(Type(stored.scalar)).splat(stored.lanes) if self.repeated else addresses.load(stored)
+        return value > 0 if self.kind is Kind.BOOL else value
+
+    def gather(self, indices: Value) -> Value:
+        """A different component for each lane, from a per-call value."""
+        f, stored = self.start.function, self.precision.stored(self.kind)
+        pointers = f.emit(
+            indices.type.of("ptr"),
+            f"getelementptr {stored.scalar}, ptr {{}}, {indices.type} {{}}",
+            self._addresses(0),
+            indices,
+        )
+        everywhere = f.constant(stored.of("i1"), 1)
+        name = f"llvm.masked.gather.{stored.suffix}.v{stored.lanes}p0"
+        value = f.call_external(name, stored, pointers, f.constant(I32, 1), everywhere, f.constant(stored, 0))
         return value > 0 if self.kind is Kind.BOOL else value
 
     def write(self, index: Value | int, value: Value) -> None:

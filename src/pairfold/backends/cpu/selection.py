@@ -6,6 +6,7 @@ float, with NaN last. Short lists are sorted vectors; long ones are heaps with t
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -26,6 +27,27 @@ Entry = tuple[Value, Value]
 
 def _before(a: Entry, b: Entry) -> Value:
     return (a[0] < b[0]) | ((a[0] == b[0]) & (a[1] < b[1]))
+
+
+def live_lanes(live: Value, rows: int, lanes: int) -> Value:
+    """Which lanes of `rows` vectors hold one of the first `live` rows."""
+    numbers = Type("i32", lanes)
+    positions = [numbers.literal(range(row * lanes, (row + 1) * lanes)) for row in range(rows)]
+    return Value(live.function, numbers, positions, rows) < live.convert("i32").splat(lanes)
+
+
+def set_lanes(passed: Value) -> Iterator[tuple[Value, Value, Value]]:
+    """Loops over the (row, column, lane) of a tile at which a condition holds, up to 64 lanes at a time."""
+    f, lanes = passed.function, passed.type.lanes
+    cells = [passed.cell(r, c) for r in range(passed.rows) for c in range(passed.columns)]
+    for first in range(0, len(cells), 64 // lanes):
+        pending = f.variable(0)
+        for n, cell in enumerate(cells[first : first + 64 // lanes]):
+            pending.set(pending.value | (cell.lane_bits() << n * lanes))
+        with f.repeat(functools.partial(lambda bits: bits.value != 0, pending), pending):
+            place = f.call_external("llvm.cttz.i64", I64, pending.value, f.constant(BOOL, 1)) + first * lanes
+            pending.set(pending.value & (pending.value - 1))
+            yield place // (passed.columns * lanes), place // lanes % passed.columns, place % lanes
 
 
 class SelectionStates:
@@ -151,9 +173,7 @@ class SelectionStates:
     ) -> Iterator[Block]:
         f, lanes = state.function, self.precision.lanes
         states = state + Value(f, I64, [str(row * self.size) for row in range(rows)], rows)
-        numbers = Type("i32", lanes)
-        positions = [numbers.literal(range(row * lanes, (row + 1) * lanes)) for row in range(rows)]
-        alive = Value(f, numbers, positions, rows) < live.convert("i32").splat(lanes)
+        alive = live_lanes(live, rows, lanes)
 
         def take(lowering: Lowering, roots: Sequence[Node]) -> None:
             lowering.prepare(roots)
@@ -167,21 +187,14 @@ class SelectionStates:
         yield Block({}, [], take)
 
     def _offer(self, state: Value, component: Value, terms: Value, indices: Value, passed: Value, spare: Value) -> None:
-        """Insert every lane that passed, walking the set bits of up to 64 lanes at a time."""
-        f, lanes = state.function, self.precision.lanes
+        lanes = self.precision.lanes
         cells = [(r, c) for r in range(passed.rows) for c in range(passed.columns)]
         keys_at, keys = spare + len(cells) * lanes * 8, self._to_key(terms)
         for n, cell in enumerate(cells):
             (keys_at + n * self.vector).store(keys.cell(*cell))
         for column in range(passed.columns):
             (spare + column * lanes * 8).store(indices.cell(0, column))
-        for first in range(0, len(cells), 64 // lanes):
-            pending = f.variable(0)
-            for n, cell in enumerate(cells[first : first + 64 // lanes]):
-                pending.set(pending.value | (passed.cell(*cell).lane_bits() << n * lanes))
-            with f.repeat(lambda pending=pending: pending.value != 0, pending):  # type: ignore[misc]
-                place = f.call_external("llvm.cttz.i64", I64, pending.value, f.constant(BOOL, 1)) + first * lanes
-                pending.set(pending.value & (pending.value - 1))
-                row, within = place // (passed.columns * lanes), place % (passed.columns * lanes)
-                key, index = (keys_at + place * self.key.itemsize).load(self.key), (spare + within * 8).load()
-                self._call(self._insert, state + row * self.size, component * lanes + place % lanes, key, index)
+        for row, column, lane in set_lanes(passed):
+            key = (keys_at + ((row * passed.columns + column) * lanes + lane) * self.key.itemsize).load(self.key)
+            index = (spare + (column * lanes + lane) * 8).load()
+            self._call(self._insert, state + row * self.size, component * lanes + lane, key, index)

@@ -6,10 +6,13 @@ import concurrent.futures
 import operator
 import os
 from collections.abc import Callable
+from contextvars import ContextVar
 
 _POLL_SECONDS = 0.05
 _MOST_THREADS = 1024
 _chosen: int | None = None
+# Set by a caller that is itself one of many workers, such as a Dask task.
+thread_override: ContextVar[int | None] = ContextVar("pairfold_threads", default=None)
 _pool: concurrent.futures.ThreadPoolExecutor
 
 
@@ -33,8 +36,8 @@ def set_num_threads(count: int | None) -> None:
 
 def get_num_threads() -> int:
     """The count given to `set_num_threads`; by default the CPUs this process may use, at most OMP_NUM_THREADS."""
-    if _chosen is not None:
-        return _chosen
+    if (count := thread_override.get() or _chosen) is not None:
+        return count
     cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     limit = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
     return min(cpus, int(limit)) if limit.isdecimal() and int(limit) else cpus

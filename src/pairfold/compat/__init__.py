@@ -1,0 +1,5 @@
+"""Run programs written for KeOps on pairfold: call `install()` before anything imports `pykeops`."""
+
+from .importer import install
+
+__all__ = ["install"]

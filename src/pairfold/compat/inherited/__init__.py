@@ -1,0 +1,1 @@
+"""Placeholders that `python -m pairfold run` puts on PYTHONPATH, so that child processes find them before KeOps."""

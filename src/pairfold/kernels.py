@@ -1,0 +1,63 @@
+"""Ready-made kernel matrices, as lazy tensors.
+
+`x` and `y` are lazy tensors, or NumPy or PyTorch points of shapes (batch..., M, D) and (batch..., N, D).
+`lengthscale` is a number, an array with one entry or one for each feature, or a lazy tensor.
+Below, r is the Euclidean norm of (x − y) / lengthscale.
+"""
+
+from __future__ import annotations
+
+import importlib
+from typing import Any
+
+from .formula.registry import ShapeError
+from .lazy.tensor import GenericLazyTensor
+
+__all__ = ["cauchy", "gaussian", "laplace", "matern"]
+
+
+def _lazy(points: Any, category: int) -> Any:
+    if isinstance(points, GenericLazyTensor):
+        return points
+    if getattr(points, "ndim", 0) < 2:
+        found = f"shape {tuple(points.shape)}" if hasattr(points, "shape") else type(points).__name__
+        raise ShapeError(f"{'xy'[category]} must be a lazy tensor or points of shape (..., n, D), not {found}")
+    if hasattr(points, "requires_grad"):
+        from .torch import LazyTensor
+    else:
+        LazyTensor = importlib.import_module(".jax" if hasattr(points, "aval") else ".numpy", __package__).LazyTensor  # type: ignore[misc]
+    return LazyTensor(points[..., None, :, :] if category else points[..., None, :])
+
+
+def _squared(x: Any, y: Any, lengthscale: Any, factor: float) -> Any:
+    """factor · r². The scale is applied after subtracting, so points far from the origin lose no accuracy."""
+    difference = _lazy(x, 0) - _lazy(y, 1)
+    scale = difference._operand(lengthscale)
+    if scale.ndim not in (1, difference.ndim):
+        raise ShapeError(f"lengthscale must have 1 or {difference.ndim} entries, not {scale.ndim}")
+    return difference.weightedsqnorm(factor / scale.square())
+
+
+def gaussian(x: Any, y: Any, lengthscale: Any = 1.0) -> Any:
+    """exp(−r² / 2)."""
+    return _squared(x, y, lengthscale, -0.5).exp()
+
+
+def laplace(x: Any, y: Any, lengthscale: Any = 1.0) -> Any:
+    """exp(−r)."""
+    return (-_squared(x, y, lengthscale, 1.0).sqrt()).exp()
+
+
+def cauchy(x: Any, y: Any, lengthscale: Any = 1.0) -> Any:
+    """1 / (1 + r²)."""
+    return 1 / (1 + _squared(x, y, lengthscale, 1.0))
+
+
+def matern(x: Any, y: Any, lengthscale: Any = 1.0, nu: float = 2.5) -> Any:
+    """The Matérn kernel of smoothness `nu`: 0.5, 1.5 or 2.5. The last two have the true second derivative at r = 0."""
+    if nu == 0.5:
+        return laplace(x, y, lengthscale)
+    if nu not in (1.5, 2.5):
+        raise ValueError(f"nu must be 0.5, 1.5 or 2.5, not {nu!r}; as it grows, the kernel tends to gaussian()")
+    u = _squared(x, y, lengthscale, 2 * nu)
+    return u._apply("matern32" if nu == 1.5 else "matern52", u)

@@ -1,0 +1,83 @@
+"""From a presence condition to a block mask, so that the cost of a masked reduction follows the pairs kept.
+
+A comparison between a row's key and a column's key confines each row to an interval of columns: exactly if
+the column keys are sorted, and to a superset otherwise. The kernel still tests the condition for each pair.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..formula.node import Kind, Node, walk
+from .hoisting import Level, level
+from .ranges import BlockMask, Integers, runs
+
+_SHORTEST_BLOCK, _TALLEST_BLOCK = 32, 512
+
+
+class Bound(NamedTuple):
+    """A present pair has column_key ≥ row_key, or ≤ if the bound is upper."""
+
+    row_key: Node
+    column_key: Node
+    is_upper: bool
+
+
+def _is_exact(key: Node) -> bool:
+    """Whether every back end computes the same key, to the last bit."""
+    return key.width == 1 and all(
+        node.kind is not Kind.FLOAT or node.op in ("variable", "extract", "to_float") for node in walk([key])
+    )
+
+
+def bounds(present: Node, axis: int) -> Iterator[Bound]:
+    for node in walk([present], stop=lambda node: node.op != "logical_and"):
+        if node.op in ("less", "less_equal", "equal") and all(map(_is_exact, node.args)):
+            for is_upper, (column_key, row_key) in ((True, node.args), (False, node.args[::-1])):
+                if level(column_key, axis) is Level.COLUMN and level(row_key, axis) in (Level.ROW, Level.CALL):
+                    yield Bound(row_key, column_key, is_upper)
+                    if node.op == "equal":
+                        yield Bound(row_key, column_key, not is_upper)
+
+
+def _reversed(keys: Any) -> Any:
+    return -keys if keys.dtype.kind == "f" else ~keys
+
+
+def confine(first: Integers, end: Integers, row_keys: Any, column_keys: Any, is_upper: bool) -> None:
+    """Narrow each row's interval [first, end) by one bound. The keys have shapes (batch, M) and (batch, N)."""
+    if column_keys[0, 0] > column_keys[0, -1]:
+        row_keys, column_keys, is_upper = _reversed(row_keys), _reversed(column_keys), not is_upper
+    if is_upper:
+        row_keys, column_keys = _reversed(row_keys), _reversed(column_keys)[:, ::-1]
+    highest_so_far = np.fmax.accumulate(np.fmax.reduce(column_keys))
+    if highest_so_far.dtype.kind == "f":
+        highest_so_far[np.isnan(highest_so_far)] = -np.inf
+    skipped = np.searchsorted(highest_so_far, np.fmin.reduce(row_keys))
+    if is_upper:
+        np.minimum(end, len(highest_so_far) - skipped, out=end)
+    else:
+        np.maximum(first, skipped, out=first)
+
+
+def mask_of_intervals(first: Integers, end: Integers) -> BlockMask:
+    """Blocks of rows that are tall enough to share their columns, and short enough to fit them closely."""
+    rows = len(first)
+    breaks = np.flatnonzero((first[1:] >= end[:-1]) | (end[1:] <= first[:-1])) + 1
+    breaks = breaks[np.unique(breaks // _SHORTEST_BLOCK, return_index=True)[1]]
+    cuts = np.concatenate([[0], breaks, [rows]])
+    typical = float(np.maximum(end - first, 0).mean())
+    height = int(np.clip(typical // 24, _SHORTEST_BLOCK, _TALLEST_BLOCK)) // _SHORTEST_BLOCK * _SHORTEST_BLOCK
+    run, place = runs(-(-np.diff(cuts) // height))
+    starts = cuts[run] + place * height
+    empty = first >= end
+    lows = np.minimum.reduceat(np.where(empty, end.max(), first), starts)
+    highs = np.maximum(np.maximum.reduceat(np.where(empty, 0, end), starts), lows)
+    differs = np.concatenate([[True], (lows[1:] != lows[:-1]) | (highs[1:] != highs[:-1])])
+    starts, columns = starts[differs], np.stack([lows, highs], 1)[differs]
+    numbers = np.arange(len(starts))
+    owned = np.stack([numbers, numbers + (columns[:, 0] < columns[:, 1])], 1)
+    return BlockMask(np.stack([starts, np.append(starts[1:], rows)], 1), owned, columns)

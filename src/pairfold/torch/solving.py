@@ -1,0 +1,43 @@
+"""Linear systems written as strings, over PyTorch tensors."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from ..lazy.solving import GenericKernelSolve
+from .generic import Genred
+
+__all__ = ["KernelSolve"]
+
+
+class KernelSolve(GenericKernelSolve):
+    """The inverse of a `Genred` sum that is linear in the variable `varinvalias`, by conjugate gradients.
+
+    The arguments are in the order that KeOps has for PyTorch. `dtype`, `cuda_type` and the speed hints are ignored.
+    """
+
+    _genred_class = Genred
+
+    def __init__(
+        self,
+        formula: str,
+        aliases: Sequence[str],
+        varinvalias: str,
+        axis: int = 0,
+        dtype_acc: str = "auto",
+        use_double_acc: bool = False,
+        sum_scheme: str = "auto",
+        enable_chunks: bool = True,
+        rec_multVar_highdim: Any = None,
+        dtype: Any = None,
+        cuda_type: Any = None,
+        use_fast_math: bool = True,
+    ) -> None:
+        super().__init__(
+            formula,
+            aliases,
+            varinvalias,
+            axis,
+            dtype_acc=dtype_acc,
+            use_double_acc=use_double_acc,
+            sum_scheme=sum_scheme,
+        )

@@ -1,0 +1,127 @@
+"""PyTorch's transforms, modes and compiler."""
+
+import pytest
+import torch
+from formulas import assert_close, pairs, sqdist
+from torch import func
+from torch.utils.checkpoint import checkpoint
+
+from pairfold.torch import LazyTensor, Vi, Vj
+
+
+def lazy(kind, x, y, scale):
+    x_i, y_j = pairs(x, y, LazyTensor)
+    d = ((x_i - y_j) ** 2).sum(-1) / scale
+    if kind == "product":
+        return (-0.5 * d).exp() @ y
+    return (-d).logsumexp(-2) if kind == "logsumexp" else d.Kmin(2, -2)
+
+
+def dense(kind, x, y, scale):
+    d = sqdist(x, y) / scale
+    if kind == "product":
+        return (-0.5 * d).exp() @ y
+    return (-d).logsumexp(-1, keepdim=True) if kind == "logsumexp" else d.sort().values[..., :2]
+
+
+@pytest.fixture
+def inputs(rng):
+    return [torch.tensor(x) for x in (rng.normal(size=(4, 2)), rng.normal(size=(5, 2)), 0.75 + rng.random(()))]
+
+
+def along_ones(f):
+    return lambda *x: func.jvp(f, x, tuple(map(torch.ones_like, x)))[1]
+
+
+TRANSFORMS = {
+    "grad": lambda f: func.grad(lambda *x: f(*x).sum(), 2),
+    "jvp": along_ones,
+    "jacrev": lambda f: func.jacrev(f, 1),
+    "jacfwd(jacfwd)": lambda f: func.jacfwd(func.jacfwd(f)),
+    "jacrev(jacfwd)": lambda f: func.jacrev(func.jacfwd(f, 2), 1),
+    "hessian": lambda f: func.hessian(lambda *x: f(*x).square().sum(), 1),
+    "jvp(jvp(jvp))": lambda f: along_ones(along_ones(along_ones(f))),
+    "vmap": lambda f: lambda x, y, s: func.vmap(f, (1, None, 0))(torch.stack([x, 2 * x], 1), y, torch.stack([s, 3 * s])),
+    "vmap(grad)": lambda f: lambda x, y, s: func.vmap(func.grad(lambda *x: f(*x).sum(), 2), (0, None, None))(torch.stack([x, -x]), y, s),
+    "vmap of a batch": lambda f: lambda x, y, s: func.vmap(f, (None, 0, None))(torch.stack([x, -x, 2 * x]), torch.stack([y, 2 * y]), s),
+}
+
+
+@pytest.mark.parametrize("kind", ["product", "logsumexp", "Kmin"])
+@pytest.mark.parametrize("name", TRANSFORMS)
+def test_function_transforms(name, kind, inputs):
+    found, expected = (TRANSFORMS[name](lambda *x, f=f: f(kind, *x))(*inputs) for f in (lazy, dense))
+    assert expected.abs().max() > 1e-3
+    assert_close(found, expected, slack=100)
+
+
+def test_modes_without_gradients_and_autocast(inputs):
+    x, y, scale = (torch.nn.Parameter(value.float()) for value in inputs)
+    expected = dense("product", *inputs)
+    for mode in (torch.no_grad(), torch.inference_mode(), torch.autocast("cpu")):
+        with mode:
+            found = lazy("product", x, y, scale)
+        assert found.requires_grad == isinstance(mode, torch.autocast)
+        assert found.dtype == torch.float32
+        assert_close(found, expected, "float32")
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_checkpointing(reentrant, inputs):
+    x, y, scale = (value.requires_grad_() for value in inputs)
+    checkpoint(lazy, "logsumexp", x, y, scale, use_reentrant=reentrant).sum().backward()
+    for value, expected in zip(inputs, torch.autograd.grad(dense("logsumexp", *inputs).sum(), inputs)):
+        assert_close(value.grad, expected)
+
+
+def test_an_input_changed_before_backward_raises(inputs):
+    x, y, scale = inputs
+    result = lazy("product", x, y, scale.requires_grad_())
+    x += 1
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        result.sum().backward()
+
+
+@pytest.mark.parametrize("kind", ["product", "logsumexp", "Kmin"])
+def test_a_result_can_be_changed_in_place(kind, inputs):
+    x = inputs[0].requires_grad_()
+    gradients = [torch.autograd.grad(f(kind, *inputs).mul_(3).sum(), x)[0] for f in (lazy, lambda *a: dense(*a).clone())]
+    assert_close(*gradients)
+
+
+@pytest.mark.parametrize(("kind", "backend"), [("product", "inductor"), ("logsumexp", "aot_eager"), ("Kmin", "aot_eager")])
+def test_a_whole_graph_compiles_forward_and_backward(kind, backend, inputs):
+    torch.compiler.reset()
+    inputs = [value.requires_grad_() for value in inputs]
+    found, expected = torch.compile(lazy, fullgraph=True, backend=backend)(kind, *inputs), dense(kind, *inputs)
+    assert_close(found, expected)
+    for a, b in zip(*[torch.autograd.grad(result.square().sum(), inputs) for result in (found, expected)]):
+        assert_close(a, b)
+
+
+def test_compiled_code_follows_new_sizes_and_numbers(rng):
+    torch.compiler.reset()
+    graphs = []
+    compiled = torch.compile(lazy, fullgraph=True, backend=lambda graph, _: graphs.append(graph) or graph)
+    for size in range(4, 10):
+        x, y = torch.tensor(rng.normal(size=(size, 2))), torch.tensor(rng.normal(size=(2 * size, 2)))
+        assert_close(compiled("product", x, y, size / 7), dense("product", x, y, size / 7))
+    assert len(graphs) <= 2
+
+
+def test_compiled_forward_mode(inputs):
+    torch.compiler.reset()
+    compiled = torch.compile(along_ones(lambda *x: lazy("logsumexp", *x)), fullgraph=True, backend="aot_eager")
+    assert_close(compiled(*inputs), along_ones(lambda *x: dense("logsumexp", *x))(*inputs))
+
+
+def test_the_compiler_keeps_the_order_of_operands(inputs):
+    def function(x, K):
+        return [K @ x, x.T @ K, (x[0, 0] - K) @ x, (K - x[0, 0]) @ x, (x[0, 0] / (2 + torch.exp(K))) @ x, (K < x[0, 0]) * 1.0 @ x]
+
+    torch.compiler.reset()
+    x, y = inputs[0], inputs[1][:4]
+    compiled = torch.compile(lambda x, y: function(x, Vi(x) | Vj(y)), fullgraph=True, backend="eager")
+    for a, b in zip(compiled(x, y), [r.double() for r in function(x, Vi(x) | Vj(y))], strict=True):
+        assert_close(a, b)
+    assert_close(compiled(x, y)[1], x.T @ x @ y.T)
