@@ -1,0 +1,54 @@
+# Every target installs what it needs into $(VENV), once for each change to pyproject.toml.
+PYTHON ?= python3
+VENV ?= .venv
+# The release that development is done with. Users may have any that pyproject.toml allows.
+TORCH ?= torch==2.13.0
+JOBS ?= 2
+
+BIN := $(VENV)/$(if $(filter Windows_NT,$(OS)),Scripts,bin)
+RUN := $(BIN)/python
+INSTALL := $(RUN) -m pip install --disable-pip-version-check --quiet
+
+.PHONY: demo setup test test-gpu test-wheel lint docs bench
+
+demo: $(VENV)/.demo
+	$(RUN) examples/demo.py
+
+setup: $(VENV)/.development
+
+test: setup
+	$(RUN) -m pytest --numprocesses $(JOBS) --dist worksteal $(ARGS)
+
+test-gpu: setup
+	$(RUN) -m pytest tests/gpu $(ARGS)
+
+test-wheel: setup
+	$(RUN) tools/check_package.py $(ARGS)
+
+lint: setup
+	$(RUN) -m ruff check .
+	$(RUN) -m ruff format --check .
+	$(RUN) -m mypy
+
+docs: setup
+	$(RUN) -m mkdocs build --strict
+
+bench: $(VENV)/.bench
+	$(RUN) -m benchmarks $(ARGS)
+
+$(VENV)/pyvenv.cfg:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.demo: pyproject.toml | $(VENV)/pyvenv.cfg
+	$(INSTALL) --editable ".[demo]"
+	touch $@
+
+# PyTorch goes first, so that the extras find their wider range already met.
+$(VENV)/.development: pyproject.toml | $(VENV)/pyvenv.cfg
+	$(INSTALL) "$(TORCH)"
+	$(INSTALL) --editable ".[test,docs]"
+	touch $@
+
+$(VENV)/.bench: $(VENV)/.development
+	$(INSTALL) --editable ".[bench]"
+	touch $@
