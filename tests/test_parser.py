@@ -6,7 +6,7 @@ import re
 import numpy as np
 import pytest
 
-from pairfold.formula import parser
+from pairfold.formula import limits, parser
 from pairfold.formula.names import INTEGER_PARAMETERS, LIST_PARAMETERS, NAMES, OPERATORS
 from pairfold.numpy.generic import Genred
 
@@ -132,7 +132,7 @@ def test_what_is_past_a_limit_is_refused_briefly(formula, words):
 
 
 def test_derivatives_that_multiply_the_nodes_are_refused(monkeypatch):
-    monkeypatch.setattr(parser, "MOST_NODES", 5000)
+    monkeypatch.setattr(limits, "MOST_NODES", 5000)
     assert "nodes" in refusal("Grad(" * 90 + "Tanh(Exp(p) / p)" + ", p, p)" * 90)
 
 

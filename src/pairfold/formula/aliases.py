@@ -8,7 +8,8 @@ import unicodedata
 from collections.abc import Sequence
 from typing import NamedTuple
 
-LARGEST_WIDTH = 1 << 20
+from .limits import LARGEST_WIDTH
+
 MOST_ARGUMENTS = 1024
 
 _CATEGORIES = {"Vi": 0, "Vj": 1, "Pm": 2, "Vx": 0, "Vy": 1}

@@ -8,18 +8,14 @@ from collections.abc import Generator, Iterator, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 from . import names
-from .aliases import LARGEST_WIDTH, Variable, read_aliases
+from .aliases import Variable, read_aliases
+from .limits import Budget, require_nodes, require_width
 from .node import Kind, Node, placeholder, variable, walk
-from .recurrences import LONGEST_SEQUENCE
-from .registry import OPERATIONS
 
 LONGEST_TEXT = 200_000
 DEEPEST_BRACKETS = 100
 DEEPEST_NESTING = 1_000  # a chain such as a + b + c nests one level for each operator
-MOST_NODES = 100_000
 LONGEST_LIST = 16
-_NODES_PER_DIAGONAL = 40
-_TRACES = ("divergence", "laplacian", "trace_operator")
 
 # Steps that are not operations: a variable, and a number that is passed at run time.
 VARIABLE, NUMBER = "variable", "number"
@@ -65,35 +61,19 @@ class Program(NamedTuple):
     labels: list[str]  # what errors call each argument
 
 
-def _expansion(operation: str, nodes: Sequence[Node]) -> int:
-    """Roughly how many nodes an operation would make, if it can be many, so that it is refused before it does."""
-    if operation == "softdtw_sqdist":
-        return _NODES_PER_DIAGONAL * sum(min(x.width, LONGEST_SEQUENCE) for x in nodes[:2])
-    if operation not in names.CALCULUS:
-        return 0
-    passes = nodes[0].width if operation == "grad_matrix" else nodes[1].width if operation in _TRACES else 1
-    return passes * sum(1 + len(node.args) for node in walk(nodes[:1]))
-
-
 class _Recorder:
     """Steps so far. Each is built as a graph too, so that a mistake is found where it was written."""
 
     def __init__(self) -> None:
         self.values: dict[Step, Value] = {}
         self.nodes: set[Node] = set()
-        self.work = 0
+        self.budget = Budget()
 
     def _record(self, step: Step, node: Node) -> Value:
-        if node.width > LARGEST_WIDTH:
-            raise ValueError(f"this has {node.width} features, but the limit is {LARGEST_WIDTH}")
+        require_width(node.width)
         self.nodes.update(walk([node], stop=self.nodes.__contains__))
-        self._afford(0)
+        require_nodes(len(self.nodes))
         return self.values.setdefault(step, Value(len(self.values), node))
-
-    def _afford(self, work: int) -> None:
-        self.work += work
-        if max(len(self.nodes), self.work) > MOST_NODES:
-            raise ValueError(f"the formula expands to more than {MOST_NODES} nodes, which is the limit")
 
     def variable(self, v: Variable) -> Value:
         return self._record(Step(VARIABLE, (v,), ()), variable(v.position, v.category, v.width))
@@ -117,8 +97,7 @@ class _Recorder:
         step, nodes = Step(operation, attributes, tuple([x.step for x in values])), [x.node for x in values]
         if step in self.values:
             return self.values[step]
-        self._afford(_expansion(operation, nodes))
-        return self._record(step, OPERATIONS[operation].build(*nodes, *attributes))
+        return self._record(step, self.budget.build(operation, nodes, attributes))
 
 
 def _number(tree: ast.expr) -> float | None:
