@@ -66,7 +66,13 @@ class Formulas:
         layout = self.rng.integers(4)
         if self.library == "torch":
             array = torch.tensor(values, dtype=getattr(torch, self.dtype), device=self.device)
-            array = array.mT.contiguous().mT if layout == 1 else array.repeat_interleave(2, -1)[..., ::2] if layout == 2 else array
+            array = (
+                array.mT.contiguous().mT
+                if layout == 1
+                else array.repeat_interleave(2, -1)[..., ::2]
+                if layout == 2
+                else array
+            )
             return array.requires_grad_(self.grad)
         array = values.astype(self.dtype)
         return [array, np.asfortranarray(array), array.repeat(2, -1)[..., ::2], np.flip(np.flip(array).copy())][layout]
@@ -154,7 +160,9 @@ def reduce_both(name, x, weight, axis, present=None, ranks=3, **options):
         expected = (filled(-math.inf).exp() * (weights**2 + 1)).sum(axis).log()
         return lazy.logsumexp(axis, weight=weight.lazy**2 + 1, **options), expected
     if name == "softmax":
-        return lazy.sumsoftmaxweight(weight.lazy, axis, **options), (filled(-math.inf).softmax(axis) * weights).sum(axis)
+        return lazy.sumsoftmaxweight(weight.lazy, axis, **options), (filled(-math.inf).softmax(axis) * weights).sum(
+            axis
+        )
     sign = -1 if "max" in name else 1
     ordered = sign * (sign * filled(sign * math.inf)).sort(dim=axis, stable=True).values.movedim(axis, -2)
     if name in ("min", "max"):

@@ -73,7 +73,10 @@ SAMPLES = {
     "sum_operator": ("lv44",),
 }
 # Leaves have nothing to differentiate. A scatter is what take's gradient builds, and tile nodes exist only in kernels.
-DIFFERENTIABLE = [name for name, op in OPERATIONS.items() if op.arity != 0 and not name.startswith(("tile_", "scatter"))]
+# Finite differences see through detach, so it has a test of its own.
+DIFFERENTIABLE = [
+    name for name, op in OPERATIONS.items() if op.arity != 0 and not name.startswith(("tile_", "scatter", "detach"))
+]
 
 
 def sample(name, x, y, p):
@@ -99,8 +102,22 @@ def test_every_operation_passes_gradcheck_in_both_modes(name):
         return sample(name, *inputs).sum(1, backend="reference")
 
     torch.manual_seed(0)
-    assert torch.autograd.gradcheck(function, sample_inputs(), check_forward_ad=True, fast_mode=True, check_undefined_grad=False)
-    assert torch.autograd.gradgradcheck(function, sample_inputs(), check_fwd_over_rev=True, fast_mode=True, check_undefined_grad=False)
+    assert torch.autograd.gradcheck(
+        function, sample_inputs(), check_forward_ad=True, fast_mode=True, check_undefined_grad=False
+    )
+    assert torch.autograd.gradgradcheck(
+        function, sample_inputs(), check_fwd_over_rev=True, fast_mode=True, check_undefined_grad=False
+    )
+
+
+def test_a_detached_term_keeps_its_value_and_has_no_derivative(rng):
+    def lazy(x, y):
+        product = Vi(x) * Vj(y)
+        return (product._apply("detach", product) * product.sin()).sum(1)
+
+    assert_matches(
+        lazy, lambda x, y: ((x[:, None] * y).detach() * (x[:, None] * y).sin()).sum(1), tensors(rng, (3, 2), (4, 2)), 2
+    )
 
 
 @pytest.mark.parametrize("group", range(12))
@@ -111,7 +128,9 @@ def test_compiled_derivatives_of_every_operation_match_the_checked_ones(group):
 
     def function(inputs, backend):
         x, y, p = inputs
-        return LazyTensor.cat([sample(name, x, y, p).tanh().sum(-1) for name in DIFFERENTIABLE[group::12]]).sum(1, backend=backend)
+        return LazyTensor.cat([sample(name, x, y, p).tanh().sum(-1) for name in DIFFERENTIABLE[group::12]]).sum(
+            1, backend=backend
+        )
 
     assert_same_derivatives(function(ours, "CPU"), function(exact, "reference"), ours, exact, 1, dtype, slack=4)
 
@@ -119,7 +138,10 @@ def test_compiled_derivatives_of_every_operation_match_the_checked_ones(group):
 CROSSED = [
     (width, name, is_complex)
     for width in (1, 3, 33, 147)
-    for name, is_complex in [*[(name, False) for name in ("sum", "logsumexp", "weighted logsumexp", "softmax", "max", "Kmin")], ("sum", True)]
+    for name, is_complex in [
+        *[(name, False) for name in ("sum", "logsumexp", "weighted logsumexp", "softmax", "max", "Kmin")],
+        ("sum", True),
+    ]
 ]
 
 
@@ -151,7 +173,9 @@ def test_gradients_in_low_precision(name, dtype):
 def test_coincident_points_give_a_zero_gradient(rng):
     (x,) = tensors(rng, (9, 3))
     apart = ~torch.eye(9, dtype=bool)
-    assert_matches(lambda x: Vi(x).sqdist(Vj(x)).sqrt().sum(1).sum(), lambda x: sqdist(x, x)[apart].sqrt().sum(), [x], 2)
+    assert_matches(
+        lambda x: Vi(x).sqdist(Vj(x)).sqrt().sum(1).sum(), lambda x: sqdist(x, x)[apart].sqrt().sum(), [x], 2
+    )
 
 
 def test_gradient_in_the_columns_under_a_vector_scale(rng):
@@ -174,7 +198,12 @@ def test_strided_cotangents_and_conjugate_views(rng):
 
     assert_matches(product, lambda x, y, b: shuffled(x @ y.mT @ b), [x, y, b])
     z = torch.complex(x[0], x[1]).detach().requires_grad_()
-    assert_matches(lambda z: (Vi(z.conj()) * Vj(z) * Vj(z.conj().imag)).sum(1).conj(), lambda z: (z.conj()[:, None] * z * -z.imag).sum(1).conj(), [z], 2)
+    assert_matches(
+        lambda z: (Vi(z.conj()) * Vj(z) * Vj(z.conj().imag)).sum(1).conj(),
+        lambda z: (z.conj()[:, None] * z * -z.imag).sum(1).conj(),
+        [z],
+        2,
+    )
 
 
 @pytest.mark.parametrize("reduction", ["logsumexp", "softmax"])
@@ -182,15 +211,26 @@ def test_an_empty_row_has_a_zero_gradient(reduction):
     scores = torch.tensor([[-math.inf], [0.0]], requires_grad=True)
     terms = torch.tensor([[-math.inf], [1.0], [2.0]], requires_grad=True)
     lazy = Vi(scores) + Vj(terms)
-    result = lazy.logsumexp(1) if reduction == "logsumexp" else lazy.sumsoftmaxweight(Vj(torch.tensor([[5.0], [0.0], [1.0]])), 1)
+    result = (
+        lazy.logsumexp(1)
+        if reduction == "logsumexp"
+        else lazy.sumsoftmaxweight(Vj(torch.tensor([[5.0], [0.0], [1.0]])), 1)
+    )
     first, second = torch.autograd.grad(result, (scores, terms), torch.ones(2, 1))
     weights = torch.softmax(torch.tensor([1.0, 2.0]), 0).tolist()
-    expected = [0, 1, 0, *weights] if reduction == "logsumexp" else [0, 0, 0, -weights[0] * weights[1], weights[0] * weights[1]]
+    expected = (
+        [0, 1, 0, *weights]
+        if reduction == "logsumexp"
+        else [0, 0, 0, -weights[0] * weights[1], weights[0] * weights[1]]
+    )
     assert_close(torch.cat([first, second])[:, 0], expected, "float32")
 
 
 def test_logsumexp_gradient_at_scores_near_minus_ten_thousand(rng):
-    x, y = (torch.tensor(rng.integers(-16, 17, (n, 1)) / 8 - 5000, dtype=torch.float32, requires_grad=True) for n in (30, 200))
+    x, y = (
+        torch.tensor(rng.integers(-16, 17, (n, 1)) / 8 - 5000, dtype=torch.float32, requires_grad=True)
+        for n in (30, 200)
+    )
     found = torch.autograd.grad((Vi(x) + Vj(y)).logsumexp(1).sum(), (x, y))
     expected = torch.autograd.grad((x.double() + y.double().T).logsumexp(1).sum(), (x, y))
     for a, b in zip(found, expected):
@@ -235,7 +275,14 @@ def test_a_vector_condition_masks_the_outputs_components(rng):
 def test_slopes_at_kinks():
     x = torch.zeros(1, 1, dtype=torch.float64, requires_grad=True)
     x_i = Vi(x)
-    slopes = [(x_i.abs(), 0), (x_i.relu(), 1), (x_i.sqrt(), 0), (x_i.clamp(0, 1), 1), (x_i.maximum(0), 1), (x_i.sinc(), 0)]
+    slopes = [
+        (x_i.abs(), 0),
+        (x_i.relu(), 1),
+        (x_i.sqrt(), 0),
+        (x_i.clamp(0, 1), 1),
+        (x_i.maximum(0), 1),
+        (x_i.sinc(), 0),
+    ]
     for lazy, slope in [*slopes, (x_i.concat(2 * x_i).min(-1), 1), (x_i.concat(x_i).normalize()[0], 0)]:
         assert torch.autograd.grad(lazy.sum(1, backend="reference"), x)[0].item() == slope
     curvature = torch.func.hessian(lambda x: Vi(x).sinxdivx().sum(1).sum())(x)
@@ -243,7 +290,9 @@ def test_slopes_at_kinks():
 
 
 def test_products_with_zero_factors(rng):
-    x = torch.tensor([[2.0, 0, 0, 0], [3, 5, 0, 0], [-1, 4, 7, 0], [0.5, 2, 3, 6]], dtype=torch.float64, requires_grad=True)
+    x = torch.tensor(
+        [[2.0, 0, 0, 0], [3, 5, 0, 0], [-1, 4, 7, 0], [0.5, 2, 3, 6]], dtype=torch.float64, requires_grad=True
+    )
     assert_matches(lambda x: Vj(x).prod(1)[0], lambda x: x[0] * x[1] * x[2] * x[3], [x], 3)
 
 
@@ -297,7 +346,9 @@ def test_symbolic_calculus_on_numpy(width, rng):
         return torch.exp(-(torch.tensor(matrix) @ (x - y)).square().sum())
 
     def over_pairs(function):
-        return torch.func.vmap(torch.func.vmap(function, (None, 0)), (0, None))(torch.tensor(x), torch.tensor(y)).numpy()
+        return torch.func.vmap(torch.func.vmap(function, (None, 0)), (0, None))(
+            torch.tensor(x), torch.tensor(y)
+        ).numpy()
 
     jacobian = over_pairs(torch.func.jacrev(lambda x, y: (x * y).sin() * dense_scalar(x, y)))
     assert_close(scalar.grad(x_i, 1).sum(1), over_pairs(torch.func.grad(dense_scalar)).sum(1))

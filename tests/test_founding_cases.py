@@ -22,14 +22,17 @@ def place():
 def twins(place, values, dtype):
     """A tensor of `dtype`, and one in double precision that holds the same values. Both require gradients."""
     ours = torch.as_tensor(values).to(dtype)
-    return place(ours.clone()).requires_grad_(), ours.to(torch.cdouble if ours.is_complex() else torch.double).requires_grad_()
+    return place(ours.clone()).requires_grad_(), ours.to(
+        torch.cdouble if ours.is_complex() else torch.double
+    ).requires_grad_()
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
 def test_half_precision_gradient_in_a_length_scale(dtype, place, rng):
     count = place.size(1000)
     (x, x64), (b, b64), (scale, scale64) = (
-        twins(place, values, getattr(torch, dtype)) for values in (rng.normal(size=(count, 3)), rng.random((count, 1)) / 64, [[0.75]])
+        twins(place, values, getattr(torch, dtype))
+        for values in (rng.normal(size=(count, 3)), rng.random((count, 1)) / 64, [[0.75]])
     )
     x_i, x_j = pairs(x.detach() / scale, x.detach() / scale, LazyTensor)
     found = (-((x_i - x_j) ** 2).sum(-1).sqrt()).exp() @ b
@@ -37,13 +40,17 @@ def test_half_precision_gradient_in_a_length_scale(dtype, place, rng):
     assert found.requires_grad
     assert found.dtype == x.dtype
     assert_close(found, expected, dtype, slack=2)
-    assert_close(*[torch.autograd.grad(y.sum(), s)[0] for y, s in ((found, scale), (expected, scale64))], dtype, slack=2)
+    assert_close(
+        *[torch.autograd.grad(y.sum(), s)[0] for y, s in ((found, scale), (expected, scale64))], dtype, slack=2
+    )
 
 
 @pytest.mark.parametrize("candidates", [20, 100_000])
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
 def test_half_precision_indices_are_exact(dtype, candidates, place, rng):
-    (x, x64), (y, y64) = (twins(place, rng.integers(-60, 60, (n, 8)) / 16, getattr(torch, dtype)) for n in (9, place.size(candidates)))
+    (x, x64), (y, y64) = (
+        twins(place, rng.integers(-60, 60, (n, 8)) / 16, getattr(torch, dtype)) for n in (9, place.size(candidates))
+    )
     d, dense = Vi(x).sqdist(Vj(y)), sqdist(x64, y64).detach()
     for found, expected in [
         (d.argmin(1), dense.argmin(1, keepdim=True)),
@@ -78,13 +85,17 @@ def test_complex_division_has_pytorchs_gradients(place, rng):
     expected = (v64[:, None] / (z64[:, :, None] - w64[:, None])).sum(2)
     assert found.dtype == torch.cfloat
     assert_close(found, expected, "float32")
-    for a, b in zip(torch.autograd.grad(found, (v, w, z), seed), torch.autograd.grad(expected, (v64, w64, z64), seed64)):
+    for a, b in zip(
+        torch.autograd.grad(found, (v, w, z), seed), torch.autograd.grad(expected, (v64, w64, z64), seed64)
+    ):
         assert_close(a, b, "float32")
 
 
 def test_second_derivatives_of_a_batched_hamiltonian(place, rng):
     shape = (4, place.size(30), 3)
-    ours, dense = zip(*[twins(place, v, torch.float64) for v in (rng.normal(size=shape), rng.normal(size=shape), np.array(0.9))])
+    ours, dense = zip(
+        *[twins(place, v, torch.float64) for v in (rng.normal(size=shape), rng.normal(size=shape), np.array(0.9))]
+    )
 
     def derivatives(x, m, bandwidth, kernel):
         energy = 0.5 * (m * (kernel(x, bandwidth) @ m)).sum()

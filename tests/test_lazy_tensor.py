@@ -117,7 +117,11 @@ K = X[0] * Y[0]
         (lambda: X - Y, ShapeError, r"(?s)3 and 2 features.*\(1000, 1, 3\).*\(1, 500, 2\)"),
         (lambda: X + Vi(np.zeros((999, 3))), ShapeError, r"(?s)\(1000, 1, 3\).*\(999, 1, 3\)"),
         (lambda: X + Vi(np.zeros((1, 3))), ShapeError, "1000 and 1 points along i"),
-        (lambda: LazyTensor(np.zeros((2, 5, 1, 3))) + np.zeros((3, 1, 4, 3)), ShapeError, r"(?s)\(2, 5, 1, 3\).*\(3, 1, 4, 3\)"),
+        (
+            lambda: LazyTensor(np.zeros((2, 5, 1, 3))) + np.zeros((3, 1, 4, 3)),
+            ShapeError,
+            r"(?s)\(2, 5, 1, 3\).*\(3, 1, 4, 3\)",
+        ),
         (lambda: X | Y[0], ShapeError, "equal widths"),
         (lambda: (X[0] > 0) | (Y[0] > 0), ValueError, "logical_or"),
         (lambda: X & Y[0], ValueError, "condition"),

@@ -28,33 +28,66 @@ def rsqrt(x):
 ELEMENTWISE = [
     (lambda x, y: [x + y, x - y, x * y, x / y, -x, +x], lambda x, y: [x + y, x - y, x * y, x / y, -x, x]),
     (lambda x, y: [2 + x, 2 - x, 2 * x, 2 / x, x / 3, x * 0], lambda x, y: [2 + x, 2 - x, 2 * x, 2 / x, x / 3, x * 0]),
-    (lambda x, y: [x**n for n in (0, 1, 2, 2.0, 3, -2, 7, 21)], lambda x, y: [x**n for n in (0, 1, 2, 2, 3, -2.0, 7, 21)]),
+    (
+        lambda x, y: [x**n for n in (0, 1, 2, 2.0, 3, -2, 7, 21)],
+        lambda x, y: [x**n for n in (0, 1, 2, 2, 3, -2.0, 7, 21)],
+    ),
     (lambda x, y: [x**p for p in (0.5, 1.5, -1.5, 0.3)], lambda x, y: [x**p for p in (0.5, 1.5, -1.5, 0.3)]),
     (lambda x, y: [x**-0.5, x.rsqrt(), x.sqrt(), x.square()], lambda x, y: [rsqrt(x), rsqrt(x), np.sqrt(x), x * x]),
     (lambda x, y: [x**y, 2**x, x.power(y[0])], lambda x, y: [x**y, 2**x, x ** y[..., :1]]),
-    (lambda x, y: [x < y, x <= y, x > y, x >= y, x == y, x != y], lambda x, y: [x < y, x <= y, x > y, x >= y, x == y, x != y]),
+    (
+        lambda x, y: [x < y, x <= y, x > y, x >= y, x == y, x != y],
+        lambda x, y: [x < y, x <= y, x > y, x >= y, x == y, x != y],
+    ),
     (
         lambda x, y: [(x < y) & (x > 0), ~(x < y), (x < y).logical_or(x > 0), (x < y) - (x > 0), where(x < y, x, 2)],
         lambda x, y: [(x < y) & (x > 0), ~(x < y), (x < y) | (x > 0), 1.0 * (x < y) - (x > 0), np.where(x < y, x, 2)],
     ),
     (lambda x, y: [abs(x), x.abs(), x.sign(), x.floor()], lambda x, y: [abs(x), abs(x), np.sign(x), np.floor(x)]),
-    (lambda x, y: [x.exp(), x.expm1(), x.log(), x.log1p()], lambda x, y: [np.exp(x), np.expm1(x), np.log(x), np.log1p(x)]),
-    (lambda x, y: [x.xlogx(), x.erf(), x.tanh()], lambda x, y: [scipy.special.xlogy(x, x), scipy.special.erf(x), np.tanh(x)]),
+    (
+        lambda x, y: [x.exp(), x.expm1(), x.log(), x.log1p()],
+        lambda x, y: [np.exp(x), np.expm1(x), np.log(x), np.log1p(x)],
+    ),
+    (
+        lambda x, y: [x.xlogx(), x.erf(), x.tanh()],
+        lambda x, y: [scipy.special.xlogy(x, x), scipy.special.erf(x), np.tanh(x)],
+    ),
     (lambda x, y: [x.sigmoid(), x.softplus()], lambda x, y: [scipy.special.expit(x), np.logaddexp(0, x)]),
-    (lambda x, y: [x.sin(), x.cos(), x.sinc(), x.sinxdivx()], lambda x, y: [np.sin(x), np.cos(x), np.sinc(x), np.sinc(x / np.pi)]),
-    (lambda x, y: [x.asin(), x.acos(), x.atan(), x.atan2(y)], lambda x, y: [np.arcsin(x), np.arccos(x), np.arctan(x), np.arctan2(x, y)]),
-    (lambda x, y: [x.step(), x.relu(), x.ifelse(y, 7), (x < y).ifelse(y, 7)], lambda x, y: [x >= 0, np.maximum(x, 0), np.where(x >= 0, y, 7), y]),
+    (
+        lambda x, y: [x.sin(), x.cos(), x.sinc(), x.sinxdivx()],
+        lambda x, y: [np.sin(x), np.cos(x), np.sinc(x), np.sinc(x / np.pi)],
+    ),
+    (
+        lambda x, y: [x.asin(), x.acos(), x.atan(), x.atan2(y)],
+        lambda x, y: [np.arcsin(x), np.arccos(x), np.arctan(x), np.arctan2(x, y)],
+    ),
+    (
+        lambda x, y: [x.step(), x.relu(), x.ifelse(y, 7), (x < y).ifelse(y, 7)],
+        lambda x, y: [x >= 0, np.maximum(x, 0), np.where(x >= 0, y, 7), y],
+    ),
     (lambda x, y: [x.clamp(-1, 0.5), x.clamp(-np.inf, y)], lambda x, y: [np.clip(x, -1, 0.5), np.minimum(x, y)]),
-    (lambda x, y: [x.log().minimum(y), y.maximum(x.log())], lambda x, y: [np.minimum(np.log(x), y), np.maximum(y, np.log(x))]),
-    (lambda x, y: [x.mod(0.75), x.mod(1.5, -1), x % -2, x // 0.5], lambda x, y: [x % 0.75, (x + 1) % 1.5 - 1, x % -2, x // 0.5]),
+    (
+        lambda x, y: [x.log().minimum(y), y.maximum(x.log())],
+        lambda x, y: [np.minimum(np.log(x), y), np.maximum(y, np.log(x))],
+    ),
+    (
+        lambda x, y: [x.mod(0.75), x.mod(1.5, -1), x % -2, x // 0.5],
+        lambda x, y: [x % 0.75, (x + 1) % 1.5 - 1, x % -2, x // 0.5],
+    ),
     (
         lambda x, y: [x.round(), x.round(1), (20 * x).round(-1)],
         lambda x, y: [np.sign(x) * np.floor(abs(x) * s + 0.5) * t for s, t in ((1, 1), (10, 0.1), (2, 10))],
     ),
 ]
 VECTOR = [
-    (lambda x, y: [x | y, x.sum(), x.sum(2), x.mean(-1), x.prod(-1)], lambda x, y: [total(x * y), total(x), total(x), x.mean(-1), x.prod(-1)]),
-    (lambda x, y: [x.min(), x.max(dim=-1), x.argmin(), x.argmax(-1)], lambda x, y: [x.min(-1), x.max(-1), x.argmin(-1), x.argmax(-1)]),
+    (
+        lambda x, y: [x | y, x.sum(), x.sum(2), x.mean(-1), x.prod(-1)],
+        lambda x, y: [total(x * y), total(x), total(x), x.mean(-1), x.prod(-1)],
+    ),
+    (
+        lambda x, y: [x.min(), x.max(dim=-1), x.argmin(), x.argmax(-1)],
+        lambda x, y: [x.min(-1), x.max(-1), x.argmin(-1), x.argmax(-1)],
+    ),
     (
         lambda x, y: [x.sqnorm2(), x.norm2(), x.norm(-1), x.normalize(), (0 * x).normalize(), x.sqdist(y)],
         lambda x, y: [total(x * x), *[np.sqrt(total(x * x))] * 2, x * rsqrt(total(x * x)), 0 * x, total((x - y) ** 2)],
@@ -76,7 +109,13 @@ VECTOR = [
         lambda x, y: [x.concat(y[0]).sin(), LazyTensor.cat([y, x], 2), LazyTensor.concatenate((x, LazyTensor(1)))],
         lambda x, y: [np.sin(x), np.sin(y[..., 0]), y, x, x, np.ones_like(x[..., 0])],
     ),
-    (lambda x, y: [(x[0] * 2).one_hot(3), x.argmax().one_hot(4)], lambda x, y: [np.sign(x[..., :1]) * np.floor(abs(x[..., :1]) * 2 + 0.5) == np.arange(3), x.argmax(-1)[..., None] == np.arange(4)]),
+    (
+        lambda x, y: [(x[0] * 2).one_hot(3), x.argmax().one_hot(4)],
+        lambda x, y: [
+            np.sign(x[..., :1]) * np.floor(abs(x[..., :1]) * 2 + 0.5) == np.arange(3),
+            x.argmax(-1)[..., None] == np.arange(4),
+        ],
+    ),
     (
         lambda x, y: [x.matvecmult(y[:3]), y[:2].vecmatmult(x), x.tensorprod(y[:3]), x[:2].difference_matrix(y)],
         lambda x, y: [

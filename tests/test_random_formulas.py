@@ -62,7 +62,9 @@ def test_masks_slices_and_stored_operands_match_dense(seed, use_lanes):
             x.lazy, present = x.lazy.mask(formulas.LazyTensor.from_dense(stored)), present & stored
 
     def key(size):
-        return [slice(None), slice(None, None, 2), slice(None, None, -1), rng.integers(-size, size, 11)][rng.integers(4)]
+        return [slice(None), slice(None, None, 2), slice(None, None, -1), rng.integers(-size, size, 11)][
+            rng.integers(4)
+        ]
 
     along_i, along_j = key(rows), key(columns)
     kept_i, kept_j = np.arange(rows)[along_i].copy(), np.arange(columns)[along_j].copy()

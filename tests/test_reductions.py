@@ -130,9 +130,13 @@ def test_accuracy_options_keep_what_plain_sums_lose(dtype, options):
 
 def test_clusters_far_from_the_origin_lose_no_accuracy(rng):
     centre = rng.normal(size=128)
-    x, y = ((300 * centre / np.linalg.norm(centre) + 0.03 * rng.normal(size=(n, 128))).astype(np.float32) for n in (50, 60))
+    x, y = (
+        (300 * centre / np.linalg.norm(centre) + 0.03 * rng.normal(size=(n, 128))).astype(np.float32) for n in (50, 60)
+    )
     dense = sqdist(x.astype(float), y.astype(float))
-    np.testing.assert_allclose((-Vi(x).sqdist(Vj(y)) / 0.05).exp().sum(1)[:, 0], np.exp(-dense / 0.05).sum(1), rtol=1e-5)
+    np.testing.assert_allclose(
+        (-Vi(x).sqdist(Vj(y)) / 0.05).exp().sum(1)[:, 0], np.exp(-dense / 0.05).sum(1), rtol=1e-5
+    )
     np.testing.assert_allclose(Vi(x).sqdist(Vj(y)).Kmin(3, 1), np.sort(dense)[:, :3], rtol=1e-5)
 
 
@@ -183,5 +187,7 @@ def test_both_axes_at_once(backend, rng):
     assert_close(values, -np.sort(-dense, 1)[:, :9])
     np.testing.assert_array_equal(indices, np.argsort(-dense, 1)[:, :9])
     kept = np.tril(np.ones((5, 7), bool), -2).ravel()
-    assert_close(K.tril(-2).sumsoftmaxweight(K, (1, 2)), (scipy.special.softmax(dense[:, kept], 1) * dense[:, kept]).sum(1))
+    assert_close(
+        K.tril(-2).sumsoftmaxweight(K, (1, 2)), (scipy.special.softmax(dense[:, kept], 1) * dense[:, kept]).sum(1)
+    )
     np.testing.assert_array_equal(K.tril(-2).argmin((1, 2)), np.flatnonzero(kept)[dense[:, kept].argmin(1)])

@@ -328,3 +328,18 @@ def test_bad_systems_are_explained():
         KernelSolve("SqDist(x,y) * b", ALIASES, "b")(x, x)
     with pytest.raises(ValueError, match="mixes the unknown's columns"):
         KernelSolve("x * (y | b)", ALIASES, "b", axis=1)(x, x, b, precondition=3)
+
+
+def test_a_solve_reports_progress_towards_an_estimated_total(products, capsys):
+    x, b = normal((200, 2), (200, 1))
+    reports = []
+    with pairfold.progress(lambda done, total: reports.append((done, total))):
+        found, count = products(lambda: lazy_kernel(x).solve(b, **TIGHT))
+    assert_close(found, dense_solve(dense_kernel(x), b))
+    done, totals = np.array(reports).T
+    assert (np.diff(done) >= 0).all() and (done <= totals).all()
+    assert done[-1] == totals[-1] == count * 200**2
+    assert 0.7 < totals[np.searchsorted(done, done[-1] / 2)] / done[-1] < 2
+    with pairfold.progress("ridge"):
+        lazy_kernel(x).solve(b, **TIGHT)
+    assert "ridge: 100%" in capsys.readouterr().err

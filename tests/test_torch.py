@@ -41,9 +41,15 @@ TRANSFORMS = {
     "jacrev(jacfwd)": lambda f: func.jacrev(func.jacfwd(f, 2), 1),
     "hessian": lambda f: func.hessian(lambda *x: f(*x).square().sum(), 1),
     "jvp(jvp(jvp))": lambda f: along_ones(along_ones(along_ones(f))),
-    "vmap": lambda f: lambda x, y, s: func.vmap(f, (1, None, 0))(torch.stack([x, 2 * x], 1), y, torch.stack([s, 3 * s])),
-    "vmap(grad)": lambda f: lambda x, y, s: func.vmap(func.grad(lambda *x: f(*x).sum(), 2), (0, None, None))(torch.stack([x, -x]), y, s),
-    "vmap of a batch": lambda f: lambda x, y, s: func.vmap(f, (None, 0, None))(torch.stack([x, -x, 2 * x]), torch.stack([y, 2 * y]), s),
+    "vmap": lambda f: (
+        lambda x, y, s: func.vmap(f, (1, None, 0))(torch.stack([x, 2 * x], 1), y, torch.stack([s, 3 * s]))
+    ),
+    "vmap(grad)": lambda f: (
+        lambda x, y, s: func.vmap(func.grad(lambda *x: f(*x).sum(), 2), (0, None, None))(torch.stack([x, -x]), y, s)
+    ),
+    "vmap of a batch": lambda f: (
+        lambda x, y, s: func.vmap(f, (None, 0, None))(torch.stack([x, -x, 2 * x]), torch.stack([y, 2 * y]), s)
+    ),
 }
 
 
@@ -85,11 +91,15 @@ def test_an_input_changed_before_backward_raises(inputs):
 @pytest.mark.parametrize("kind", ["product", "logsumexp", "Kmin"])
 def test_a_result_can_be_changed_in_place(kind, inputs):
     x = inputs[0].requires_grad_()
-    gradients = [torch.autograd.grad(f(kind, *inputs).mul_(3).sum(), x)[0] for f in (lazy, lambda *a: dense(*a).clone())]
+    gradients = [
+        torch.autograd.grad(f(kind, *inputs).mul_(3).sum(), x)[0] for f in (lazy, lambda *a: dense(*a).clone())
+    ]
     assert_close(*gradients)
 
 
-@pytest.mark.parametrize(("kind", "backend"), [("product", "inductor"), ("logsumexp", "aot_eager"), ("Kmin", "aot_eager")])
+@pytest.mark.parametrize(
+    ("kind", "backend"), [("product", "inductor"), ("logsumexp", "aot_eager"), ("Kmin", "aot_eager")]
+)
 def test_a_whole_graph_compiles_forward_and_backward(kind, backend, inputs):
     torch.compiler.reset()
     inputs = [value.requires_grad_() for value in inputs]
@@ -117,7 +127,14 @@ def test_compiled_forward_mode(inputs):
 
 def test_the_compiler_keeps_the_order_of_operands(inputs):
     def function(x, K):
-        return [K @ x, x.T @ K, (x[0, 0] - K) @ x, (K - x[0, 0]) @ x, (x[0, 0] / (2 + torch.exp(K))) @ x, (K < x[0, 0]) * 1.0 @ x]
+        return [
+            K @ x,
+            x.T @ K,
+            (x[0, 0] - K) @ x,
+            (K - x[0, 0]) @ x,
+            (x[0, 0] / (2 + torch.exp(K))) @ x,
+            (x[0, 0] > K) * 1.0 @ x,
+        ]
 
     torch.compiler.reset()
     x, y = inputs[0], inputs[1][:4]

@@ -22,16 +22,22 @@ def _lazy(points: Any, category: int) -> Any:
     if getattr(points, "ndim", 0) < 2:
         found = f"shape {tuple(points.shape)}" if hasattr(points, "shape") else type(points).__name__
         raise ShapeError(f"{'xy'[category]} must be a lazy tensor or points of shape (..., n, D), not {found}")
+    points = points[..., None, :, :] if category else points[..., None, :]
     if hasattr(points, "requires_grad"):
-        from .torch import LazyTensor
-    else:
-        LazyTensor = importlib.import_module(".jax" if hasattr(points, "aval") else ".numpy", __package__).LazyTensor  # type: ignore[misc]
-    return LazyTensor(points[..., None, :, :] if category else points[..., None, :])
+        from .torch import LazyTensor  # a statement, which PyTorch's compiler can trace
+
+        return LazyTensor(points)
+    return importlib.import_module(".jax" if hasattr(points, "aval") else ".numpy", __package__).LazyTensor(points)
 
 
 def _squared(x: Any, y: Any, lengthscale: Any, factor: float) -> Any:
     """factor · r². The scale is applied after subtracting, so points far from the origin lose no accuracy."""
-    difference = _lazy(x, 0) - _lazy(y, 1)
+    x_i, y_j = _lazy(x, 0), _lazy(y, 1)
+    if x_i.ndim != y_j.ndim:
+        raise ShapeError(f"x has {x_i.ndim} features and y has {y_j.ndim}; points must have as many on both sides")
+    if isinstance(lengthscale, (int, float)) and not lengthscale > 0:
+        raise ValueError(f"lengthscale must be positive, not {lengthscale}")
+    difference = x_i - y_j
     scale = difference._operand(lengthscale)
     if scale.ndim not in (1, difference.ndim):
         raise ShapeError(f"lengthscale must have 1 or {difference.ndim} entries, not {scale.ndim}")

@@ -177,7 +177,7 @@ def _axes(loops: Sequence[Loop], operand: int) -> list[int]:
 def _evaluate_contraction(xp: Any, node: Node, a: Any, b: Any) -> Any:
     (loops,) = node.attrs
     letters = ["..." + "".join(string.ascii_letters[n] for n in _axes(loops, operand)) for operand in (1, 2, 3)]
-    a, b = (x.reshape(*x.shape[:-1], *[loops[n][0] for n in _axes(loops, k)]) for k, x in ((1, a), (2, b)))
+    a, b = (x.reshape((*x.shape[:-1], *[loops[n][0] for n in _axes(loops, k)])) for k, x in ((1, a), (2, b)))
     product = xp.einsum("{},{}->{}".format(*letters), a, b)
     return product.reshape(*product.shape[: product.ndim - len(_axes(loops, 3))], node.width)
 

@@ -9,7 +9,7 @@ from ..plan.ranges import ABSENT_SHAPE
 from ..reductions.reduction import SPEC_VERSION
 from .library import FLOATS, INTEGERS, REAL_PART, WEAK, Array, Library
 from .request import Options
-from .term import Flat, Leaf
+from .term import SYMBOL, Flat, Leaf
 
 
 def _expanded(array: Array, category: int) -> Array:
@@ -33,6 +33,8 @@ def leaf_view(leaf: Leaf) -> Array:
 
 
 def leaf_array(library: Library, leaf: Leaf) -> Array:
+    if leaf.term.head == SYMBOL:  # consumed by trace_operator, so never read
+        return library.scalars([0.0] * leaf.term.data[2], "float64")
     array = leaf_view(leaf)
     return array if array.shape[-1] == leaf.term.data[2] else library.as_real(array)
 
@@ -46,7 +48,7 @@ def with_numbers(library: Library, flat: Flat, arrays: list[Array]) -> list[Arra
 def range_arrays(library: Library, ranges: Any, like: Array) -> list[Array]:
     if ranges is None:
         return []
-    if not isinstance(ranges, (tuple, list)) or len(ranges) not in (3, 6):
+    if not isinstance(ranges, (tuple, list)) or len(ranges) not in (3, 6) or all(x is None for x in ranges):
         raise ValueError(f"ranges must be a tuple of 6 integer arrays, or of the first 3, not {ranges!r:.80}")
     arrays = []
     for half in (ranges[:3], ranges[3:]):

@@ -11,7 +11,7 @@ from .core import LazyCore, Symbol, broadcast_batches
 from .execution import execute, flatten_request
 from .library import FLOATS, INTEGERS, REAL_PART, WEAK, Array
 from .request import Request
-from .term import ARRAY, SYMBOL, Flat, Term
+from .term import SYMBOL, Flat, Term
 
 _LAYOUTS = ("(batch..., M, {})", "(batch..., N, {})", "(batch..., {})")
 # Both are indexed by the positions of the symbolic variables.
@@ -78,12 +78,8 @@ def bound_leaves(
     library, flat, arrays = x._library, flatten_request(x, request, symbols), []
     for leaf in flat.leaves:
         position, _, width, _ = leaf.term.data
-        if leaf.term.head == ARRAY:
-            arrays.append(leaf_array(library, leaf))
-        elif (position, width, leaf.category) in bound:
-            arrays.append(bound[position, width, leaf.category])
-        else:  # consumed by trace_operator
-            arrays.append(library.scalars([0.0] * width, "float64"))
+        is_bound = leaf.term.head == SYMBOL and (position, width, leaf.category) in bound
+        arrays.append(bound[position, width, leaf.category] if is_bound else leaf_array(library, leaf))
     return flat, arrays, dtype
 
 

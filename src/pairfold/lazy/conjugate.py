@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from .forecast import forecast
 from .library import REAL_PART, Array, Library
 
 # The iteration's running residual drifts from the true one by rounding. A gap up to this factor is not reported.
@@ -81,10 +82,15 @@ class ConjugateGradients:
         x = b * 0 if guess is None else where(size == 0, 0, guess / scale)
         state = self.start(x, b if guess is None else b - self.times(x), tolerance)
         probe, iterations = None, 0
-        while iterations < limit and bool(state.active.any()):
-            image = self.times(state.direction)
-            probe = probe or (state.direction, image)
-            state, iterations = self.step(state, image, tolerance), iterations + 1
+        with forecast() as advance:
+            while iterations < limit and bool(state.active.any()):
+                if advance is not None:
+                    advance(
+                        iterations / limit, float(where(state.active, self._rms(state.residual) / tolerance, 1).max())
+                    )
+                image = self.times(state.direction)
+                probe = probe or (state.direction, image)
+                state, iterations = self.step(state, image, tolerance), iterations + 1
 
         image = self.times(state.x)
         residual = self._rms(b - image)

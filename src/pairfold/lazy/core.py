@@ -183,12 +183,16 @@ class LazyCore:
             return x  # type: ignore[return-value]
         if _is_number(x):
             return self._number(x, exact)
-        shape = getattr(x, "shape", ())
-        if len(shape) >= 2 and self.ni is not None and self.nj is not None:
-            if len(shape) == 2 and tuple(shape) == (self.ni, self.nj):
-                return self._array(self._library.adopt(x)[..., None], None, stored=True)  # type: ignore[index]
-            if tuple(shape[-3:-1]) == (self.ni, self.nj):
-                return self._array(x, None, stored=True)
+        shape = tuple(getattr(x, "shape", ()))
+        if len(shape) == 2 and (array := self._library.adopt(x)) is not None:
+            if shape != (self.ni, self.nj):
+                raise ShapeError(
+                    f"an operand of shape {shape} is not a stored matrix over the pairs of {self._shape[-3:-1]} points. "
+                    "For points, write Vi(x) or Vj(x), which pass axis=0 or axis=1; for a parameter, flatten it."
+                )
+            return self._array(array[..., None], None, stored=True)
+        if len(shape) > 2 and shape[-3:-1] == (self.ni, self.nj):
+            return self._array(x, None, stored=True)
         return self._library.real_class(x)  # type: ignore[return-value]
 
     def _copy(self, *others: Self) -> Self:

@@ -46,9 +46,8 @@ def selection(key: Any, size: int, name: str) -> tuple[Selection, int]:
     """A checked index for one axis, and how many entries it keeps."""
     if isinstance(key, slice):
         chosen = range(size)[key]
-        return slice(chosen.start, chosen.stop, chosen.step) if chosen.step > 0 else np.array(chosen, np.int64), len(
-            chosen
-        )
+        ascends = chosen.step > 0
+        return slice(chosen.start, chosen.stop, chosen.step) if ascends else np.array(chosen, np.int64), len(chosen)
     positions = on_host(key) if hasattr(key, "numpy") else np.asarray(key, None if np.size(key) else np.int64)
     if positions.dtype == bool and positions.shape == (size,):
         positions = np.flatnonzero(positions)
@@ -113,7 +112,10 @@ def select(x: Any, keys: Sequence[Any]) -> Any:
 
 
 def at_pairs(x: Any, rows: Integers, columns: Integers) -> Array:
-    """The values at a list of pairs, as (batch..., pairs, D). Masked pairs give 0; ranges are ignored."""
+    """The values at a list of pairs, as (batch..., pairs, D). Masked pairs give 0, and ranges are ignored.
+
+    Conditions come as numbers.
+    """
 
     def change(array: Array, category: int) -> tuple[Array, int]:
         if category == 2:
@@ -123,4 +125,6 @@ def at_pairs(x: Any, rows: Integers, columns: Integers) -> Array:
 
     listed = x._with_terms(map_leaves(x._terms(), change))
     listed.ni, listed.nj, listed.ranges, listed.tol = len(rows), None, None, None
+    if x._kind != "float":  # a sum would round them
+        return listed._read("dense", listed._mask, {})[0][0][..., : len(rows), 0, :]
     return listed.sum(-2)[..., : len(rows), :]

@@ -140,6 +140,8 @@ class LazyMatrix(LazyText):
         Rows, columns and batch entries take integers, slices, integer arrays and boolean arrays, each for its own axis.
         """
         keys, axes = key if isinstance(key, tuple) else (..., key), self.nbatchdims + 2
+        if any(isinstance(entry, LazyMatrix) for entry in keys):
+            raise ShapeError("a lazy tensor cannot be an index; write K.mask(condition), or take(table, index)")
         whole = [entry is ... or (isinstance(entry, slice) and entry == _EVERYTHING) for entry in keys]
         if not any(entry is ... for entry in keys) and len(keys) in (axes, axes + 1):
             result = self
@@ -154,9 +156,9 @@ class LazyMatrix(LazyText):
             f"and one more for components; or x[k] or x[..., k] for components alone. Found {len(keys)}: {key!r:.80}"
         )
 
-    def _read(self, engine: str, term: Term, mask: Term | None, options: dict[str, Any]) -> tuple[list[Array], str]:
+    def _read(self, engine: str, mask: Term | None, options: dict[str, Any]) -> tuple[list[Array], str]:
         self._require_data(engine)
-        library, flat = self._library, flatten([term], (), mask)
+        library, flat = self._library, flatten([self._term], (), mask)
         settings = DEFAULTS.updated(REDUCTIONS["Min"], {"ranges": self.ranges, "backend": self.backend, **options})
         precision = precision_for(result_dtype(library, self._dtype), "auto")
         arrays = with_numbers(library, flat, [leaf_array(library, leaf) for leaf in flat.leaves])
@@ -166,13 +168,16 @@ class LazyMatrix(LazyText):
 
     def dense(self, backend: str | None = None) -> Array:
         """The whole array, of shape `self.shape`, with 0 for masked pairs. One too large for memory is refused."""
-        (values,), precision = self._read("dense", self._term, self._mask, {"backend": backend or self.backend})
+        (values,), precision = self._read("dense", self._mask, {"backend": backend or self.backend})
         if self._kind == "float":
             values = as_result(self, values, result_dtype(self._library, self._dtype), precision)
-        return (values != 0 if self._kind == "bool" else values).reshape(self.shape)
+        return self._in_kind(values).reshape(self.shape)
+
+    def _in_kind(self, values: Array) -> Array:
+        return values != 0 if self._kind == "bool" else values
 
     def _listed(self, present: Term | None, options: dict[str, Any]) -> tuple[Array, ...]:
-        (rows, columns), _ = self._read("nonzero", self._term, present, options)
+        (rows, columns), _ = self._read("nonzero", present, options)
         indices = [columns]
         for size in self._shape[-3:0:-1] if self.nbatchdims else ():
             indices.append(rows % max(size, 1))
@@ -196,7 +201,7 @@ class LazyMatrix(LazyText):
         is_masked = (self._mask is not None or self.ranges is not None) and self._kind != "bool"
         rows, columns = map(on_host, self._listed(self._mask, options) if is_masked else self.nonzero(**options))
         starts = np.searchsorted(rows, np.arange(self._shape[0] + 1))
-        return self._library.csr(starts, columns, at_pairs(self, rows, columns)[:, 0], self._shape[:2])
+        return self._library.csr(starts, columns, self._in_kind(at_pairs(self, rows, columns)[:, 0]), self._shape[:2])
 
     def diagonal(self, offset: int = 0) -> Array:
         """The entries (i, i + offset), as (batch..., n) and then D if that is not 1, at O(n) cost."""
@@ -206,8 +211,8 @@ class LazyMatrix(LazyText):
         if self.ranges is not None:
             visits = on_diagonal(read_mask(host_ranges(self), 1, rows, columns), rows, offset)[kept, None]
             visits = self._library.cast(self._library.from_host(visits, like), self._library.dtype_of(values))
-            values = self._library.where(visits != 0, values, 0.0) * visits
-        return values[..., 0] if self._features() == 1 else values
+            values = self._library.where(visits != 0, values, 0) * visits
+        return self._in_kind(values[..., 0] if self._features() == 1 else values)
 
     def trace(self, offset: int = 0) -> Array:
         """The sum of the diagonal."""

@@ -17,6 +17,10 @@ Lazy = TypeVar("Lazy", bound=LazyCore)
 Method = TypeVar("Method", bound=Callable[..., Any])
 
 
+class Operator:
+    """The base of products of lazy matrices. A lazy tensor's arithmetic defers to their reflected methods."""
+
+
 def _documented(method: Method, name: str) -> Method:
     method.__doc__ = OPERATIONS[name].build.__doc__
     return method
@@ -31,7 +35,7 @@ def unary(name: str) -> Callable[[Lazy], Lazy]:
 
 def binary(name: str, *, swapped: bool = False) -> Callable[[Lazy, Any], Lazy]:
     def method(self: Lazy, other: Any) -> Lazy:
-        if hasattr(other, "_is_operator"):  # a product of lazy matrices, which has its own reflected methods
+        if isinstance(other, Operator):
             return NotImplemented  # type: ignore[no-any-return]
         return self._apply(name, other, self) if swapped else self._apply(name, self, other)
 

@@ -13,6 +13,7 @@ from .arguments import result_dtype
 from .core import _is_complex_number, _is_number, broadcast_batches
 from .library import REAL_PART, WEAK, Array, Library
 from .linear import BoundSum, working_dtype
+from .operations import Operator
 from .systems import dense_columns, solve_system, split_options
 from .tensor import GenericLazyTensor
 
@@ -20,13 +21,12 @@ from .tensor import GenericLazyTensor
 Multiply = Callable[[Any, Array], Array]
 
 
-class LazyOperator(ABC):
+class LazyOperator(Operator, ABC):
     """A linear map of shape (batch..., M, N), made by `@` between lazy matrices.
 
     It has `@`, `+`, `-`, multiples, `.T` and `solve`, and SciPy accepts it. Its entries cannot be read.
     """
 
-    _is_operator = True
     __array_ufunc__ = None  # so that an array on the left defers to our reflected operators
 
     def __init__(self, library: Library, shape: tuple[int, ...], dtype: str | None, is_complex: bool) -> None:

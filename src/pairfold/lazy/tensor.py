@@ -11,7 +11,7 @@ from .binding import call_pending
 from .core import describe
 from .execution import execute, flatten_request
 from .matrix import LazyMatrix
-from .operations import integer
+from .operations import Operator, integer
 from .request import BOTH_AXES, DEFAULTS, REDUCTIONS, Request
 
 # K is limited so that a mistake is refused at once, not after filling memory.
@@ -163,7 +163,7 @@ class GenericLazyTensor(LazyMatrix):
 
     def __matmul__(self, v: Any, **options: Any) -> Any:
         """The product with a dense `v` of shape (N,) or (batch..., N, E)."""
-        if isinstance(v, GenericLazyTensor) or hasattr(v, "_is_operator"):
+        if isinstance(v, (GenericLazyTensor, Operator)):
             from .operators import product
 
             return product(self, v)

@@ -9,8 +9,8 @@ import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from ..formula.limits import Budget, require_nodes, require_width
 from ..formula.node import variable
-from ..formula.registry import OPERATIONS
 
 # Heads that are not operations.
 ARRAY, SYMBOL, FLOAT, INTEGER, TRANSPOSE = "array", "symbol", "float", "integer", "transpose"
@@ -89,6 +89,7 @@ def flatten(roots: Sequence[Term], unused: Sequence[Term] = (), mask: Term | Non
             else:
                 lines.append(head + " ".join([str(known[arg]) for arg in term.args]))
         stack.pop()
+    require_nodes(len(lines))
     if floats:
         lines[0] = f"variable;({len(leaves)}, 2, {len(floats)}, 'float');"
     if integers:
@@ -98,8 +99,10 @@ def flatten(roots: Sequence[Term], unused: Sequence[Term] = (), mask: Term | Non
 
 @functools.lru_cache(maxsize=4096)
 def _signature(name: str, types: tuple[tuple[int, str], ...], attributes: tuple[Any, ...]) -> tuple[str, int, str]:
+    require_nodes(len(types))
     stand_ins = [variable(k, 2, width, kind) for k, (width, kind) in enumerate(types)]
-    result = OPERATIONS[name].build(*stand_ins, *attributes)
+    result = Budget().build(name, stand_ins, attributes)
+    require_width(result.width)
     return f"{name};{attributes or ''};", result.width, str(result.kind)
 
 

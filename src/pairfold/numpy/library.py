@@ -70,8 +70,8 @@ class NumPyLibrary(Library):
     def csr(self, starts: Any, columns: Any, values: Array, shape: Sequence[int]) -> Any:
         from scipy.sparse import csr_array
 
-        # SciPy has no half precision.
-        return csr_array((values.astype(np.promote_types(values.dtype, np.float32)), columns, starts), tuple(shape))
+        values = values.astype(np.float32) if values.dtype == np.float16 else values  # SciPy has no half precision
+        return csr_array((values, columns, starts), tuple(shape))
 
     def is_differentiated(self, arrays: Sequence[Array]) -> bool:
         return False

@@ -18,12 +18,15 @@ class LazyTensor(GenericLazyTensor):
     def __array_ufunc__(self, ufunc: Any, method: str, *operands: Any, **options: Any) -> Any:
         # NumPy wraps a scalar on the left of a comparison in a 0-d array, which would promote the formula.
         plain = [x[()] if getattr(x, "shape", None) == () and not isinstance(x, LazyTensor) else x for x in operands]
-        return dispatch(ufunc.__name__, plain) if method == "__call__" and not options else NotImplemented
+        return dispatch(ufunc.__name__, plain, options) if method == "__call__" else NotImplemented
 
     def __array_function__(self, function: Any, types: Any, operands: Any, options: Any) -> Any:
-        if function.__name__ in ("where", "clip") and not options:
-            return dispatch(function.__name__, operands)
+        if function.__name__ in ("where", "clip", "sinc"):
+            return dispatch(function.__name__, operands, options)
         return function._implementation(*operands, **options)  # np.sum and its kin call our methods
+
+    def __array__(self, *_: Any, **__: Any) -> Any:
+        raise TypeError(f"a lazy tensor of shape {self.shape} is not an array; reduce it, or form it with .dense()")
 
 
 class ComplexLazyTensor(ComplexGenericLazyTensor, LazyTensor):

@@ -12,6 +12,22 @@ from ..lazy.variables import constructor
 from .library import LIBRARY
 
 
+def _name_of(function: Any) -> str:
+    return str(function.__name__)
+
+
+_name_of._dynamo_marked_constant = True  # type: ignore[attr-defined]  # Dynamo cannot trace the name of a Tensor method
+
+
+class _PreparingCompiler(classmethod):  # type: ignore[type-arg]
+    """Dynamo looks `__torch_function__` up just before it needs what `compiling` sets up, even on a first compile."""
+
+    def __get__(self, instance: Any, owner: Any = None) -> Any:
+        if torch.compiler.is_compiling():
+            from . import compiling  # noqa: F401
+        return self.__func__.__get__(owner or type(instance))
+
+
 class LazyTensor(GenericLazyTensor):
     """A formula over all pairs of PyTorch points, computed only when it is reduced."""
 
@@ -26,13 +42,13 @@ class LazyTensor(GenericLazyTensor):
         with torch.no_grad():
             return (self @ torch.tensor(np.ascontiguousarray(v), device=self.variables[0].device)).numpy(force=True)
 
-    @classmethod
+    @_PreparingCompiler
     def __torch_function__(cls, function: Any, types: Any, operands: Any = (), options: Any = None) -> Any:
-        name = function.__name__
+        name = _name_of(function)
         if name == "matmul":
             LIBRARY.require_ordered_matmul()
         # torch.equal, unlike NumPy's, is not element-wise.
-        return NotImplemented if options or name == "equal" else dispatch(name, operands)
+        return NotImplemented if name == "equal" else dispatch(name, operands, options or {})
 
 
 class ComplexLazyTensor(ComplexGenericLazyTensor, LazyTensor):
