@@ -12,14 +12,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..formula.arithmetic import where
-from ..formula.node import Kind, Node, constant, walk
+from ..formula.node import Kind, Node, constant, variable, walk
 from ..formula.tables import scattered
 from ..plan.conditions import Bound, bounds, confine, mask_of_intervals
-from ..plan.ranges import BlockMask, read_mask
+from ..plan.ranges import BlockMask, Integers, read_mask
 from ..reductions.reduction import Reduction, pair_shape, parse
 from . import reference
 from .arrays import Backend, Run, on_host
-from .cpu import launch
+from .cpu import launch, pruning
 from .windows import run_in_windows, run_scattered, run_summed
 
 # Below this many pairs, visiting them all is quicker than working out which to skip.
@@ -31,7 +31,7 @@ def numpy_reference(spec: str, inputs: Sequence[Any], mask: BlockMask | None) ->
     return reference.run(reduction, inputs, mask, reference.NumPyNamespace(reduction.precision))
 
 
-cpu: Run = launch.run
+cpu: Run = pruning.run
 
 
 class _Analysis(NamedTuple):
@@ -51,8 +51,8 @@ def _index_check(reduction: Reduction) -> str | None:
     inside = constant(1, Kind.BOOL)
     for node in takes:
         inside = inside & (node.args[1] >= 0) & (node.args[1] < node.args[0].width // node.width)
-    terms = (where(inside, 1.0, 0.0),)
-    return Reduction("min", reduction.inputs, terms, reduction.present, reduction.axis, reduction.precision).spec()
+    fields = reduction.inputs, (where(inside, 1.0, 0.0),), reduction.present, reduction.axis, reduction.precision
+    return Reduction("min", *fields, prune="never").spec()
 
 
 @functools.lru_cache(maxsize=256)
@@ -97,6 +97,22 @@ def _require_memory(what: str, shape: Sequence[int], itemsize: int) -> None:
         )
 
 
+def _collect(reduction: Reduction, inputs: Sequence[Any], mask: BlockMask | None, counts: Integers) -> Integers:
+    """The columns of the present pairs, row after row, given how many each row of the whole batch has."""
+    columns, (*sizes, width) = np.zeros(counts.sum(), np.int64), pair_shape([x.shape for x in inputs])
+    ends = (launch.address(columns) + 8 * np.cumsum(counts)).reshape(*sizes, 1, 1)
+    limits = tuple(variable(len(inputs) + k, 0, 1, Kind.INT) for k in range(2))
+    filling = dataclasses.replace(reduction, name="collect", inputs=reduction.inputs + limits, terms=limits)
+    cpu(filling.spec(), [*inputs, ends - 8 * counts.reshape(ends.shape), ends], mask)
+    # Boxes are visited nearest first, so a row's columns may come in any order.
+    origins = np.repeat(np.arange(len(counts)) * width, counts)
+    columns += origins
+    if (columns[1:] < columns[:-1]).any():
+        columns.sort()
+    columns -= origins
+    return columns
+
+
 def _nonzero(reduction: Reduction, inputs: Sequence[Any], mask: BlockMask | None, backend: Backend) -> list[Any]:
     """The present pairs in row-major order: their rows, numbered through the whole batch, and their columns."""
     ones = dataclasses.replace(reduction, name="sum", terms=(constant(1),), unfinished=True)
@@ -104,7 +120,7 @@ def _nonzero(reduction: Reduction, inputs: Sequence[Any], mask: BlockMask | None
     counts = total + error  # exact even where float32 is not
     _require_memory("the indices", (2, int(counts.sum())), 8)
     if backend.run is cpu and all(x.attrs[1] != 3 for x in reduction.inputs):
-        columns = launch.collect(reduction, inputs, mask, counts)
+        columns = _collect(reduction, inputs, mask, counts)
     else:
         dense = dataclasses.replace(ones, name="dense", unfinished=False)
         windows = run_in_windows(dense.spec(), dense, inputs, mask, backend)

@@ -9,7 +9,8 @@ from dataclasses import dataclass
 
 from ..formula.arithmetic import broadcast, equal, is_nan, minimum, where
 from ..formula.node import Kind, Node, constant
-from .monoid import NOWHERE, Monoid, Pair, State, Tile, Update
+from ..formula.vectors import sum_
+from .monoid import NOWHERE, Box, Monoid, Pair, State, Tile, Update, Verdict
 
 
 class Min(Monoid):
@@ -29,6 +30,10 @@ class Min(Monoid):
 
     def finish(self, state: State) -> tuple[Node, ...]:
         return state
+
+    def judge(self, state: State, box: Box) -> Verdict:
+        """A box that ties is visited, since it may hold a lower index. No number displaces a NaN."""
+        return Verdict([~(box.terms[0].low <= state[0])], sum_(box.terms[0].low))
 
 
 def _beats(challenger: Node, holder: Node) -> Node:
@@ -76,3 +81,7 @@ class Smallest:
 
     width: int
     count: int
+
+    def judge(self, state: State, box: Box) -> Verdict:
+        """The one field of `state` is the worst value kept, which is NaN until there are `count` numbers."""
+        return Verdict([box.terms[0].low > state[0]], sum_(box.terms[0].low))

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from typing import ClassVar, NamedTuple, Protocol, TypeAlias
 
 from ..formula.arithmetic import where
+from ..formula.intervals import Interval
 from ..formula.node import ON_STATE, Kind, Node, constant, placeholder
 
 State: TypeAlias = tuple[Node, ...]
@@ -45,6 +46,19 @@ class Update(NamedTuple):
     needed: Node | None = None
 
 
+class Box(NamedTuple):
+    """What is known of the terms that some columns would give one row."""
+
+    terms: Sequence[Interval]
+    everywhere: Sequence[Interval]  # the same for all columns
+    share: Node  # the tolerance over the number of columns: 0 if only exact skips are allowed
+
+
+class Verdict(NamedTuple):
+    negligible: Sequence[Node]  # the box may be skipped if these hold in every component, and no term may be NaN
+    distance: Node  # boxes with a lower value are visited first
+
+
 class Monoid(ABC):
     """A reduction of terms of given widths. Lanes, threads and blocks all combine their results with `merge`."""
 
@@ -73,6 +87,10 @@ class Monoid(ABC):
     def tangents(self, terms: Sequence[Node], d: Sequence[Node | None], saved: Sequence[Node]) -> list[Node | None]:
         """For each output, the formula whose sum is its tangent, given those of the terms. None stands for zero."""
         return [None] * len(self.finish(self.identity()))
+
+    def judge(self, state: State, box: Box) -> Verdict | None:
+        """When a row in this state may skip a box, or None if it never can."""
+        return None
 
     def resume(self, state: State) -> State:
         """Where a block of tiles starts from, given the row so far. The block is later merged into the row."""

@@ -22,8 +22,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..formula.arithmetic import cast
+from ..formula.limits import Budget
 from ..formula.node import Kind, Node, walk
-from ..formula.registry import OPERATIONS
 from .extrema import ArgMin, Min, Smallest
 from .monoid import Monoid, State
 from .sums import LogSumExp, Product, ShiftedSum, Softmax, Sum
@@ -127,10 +127,11 @@ def pair_shape(shapes: Sequence[Sequence[Any]]) -> list[Any]:
 
 def build_nodes(lines: Sequence[str]) -> list[Node]:
     nodes: list[Node] = []
+    budget = Budget()
     for line in lines:
         name, attributes, arguments = line.split(";")
         args = [nodes[int(number)] for number in arguments.split()]
-        nodes.append(OPERATIONS[name].build(*args, *(ast.literal_eval(attributes) if attributes else ())))
+        nodes.append(budget.build(name, args, ast.literal_eval(attributes) if attributes else ()))
     return nodes
 
 

@@ -9,9 +9,11 @@ from typing import ClassVar
 
 from ..formula.arithmetic import add, broadcast, equal, masked, where, zeros
 from ..formula.functions import abs_, exp, exp_nonpositive, log
+from ..formula.intervals import larger, smaller
 from ..formula.node import Node, constant, largest
 from ..formula.registry import ShapeError
-from .monoid import Monoid, Pair, State, Tile, Update
+from ..formula.vectors import sum_
+from .monoid import Box, Monoid, Pair, State, Tile, Update, Verdict
 
 # A compensated sum is two fields, (total, error). A tile adds to a block's total only, and `merge` keeps
 # what rounding loses between blocks, so the error does not grow with the number of terms.
@@ -42,6 +44,11 @@ def _add_tile(state: State, terms: Sequence[Node], tile: Tile) -> State:
     return tuple(field for total, error, term in fields for field in (total + tile.sum(term), error))
 
 
+def _is_negligible(size: Node, total: Node, share: Node) -> Node:
+    """No partial sum exceeds Σ|term|, so the terms that pass this test add up to at most tol × Σ|term|."""
+    return size <= smaller(share * abs_(total), largest())
+
+
 class Sum(Monoid):
     """One output for each term, so that several gradients share a pass."""
 
@@ -62,6 +69,10 @@ class Sum(Monoid):
 
     def step(self, state: State, pair: Pair, tile: Tile) -> list[Update]:
         return [Update(_add_tile(state, pair.terms, tile))]
+
+    def judge(self, state: State, box: Box) -> Verdict:
+        sizes = [term.magnitude for term in box.terms]
+        return Verdict([_is_negligible(*both, box.share) for both in zip(sizes, state[::2])], -sum_(sizes[0]))
 
     def tangents(self, terms: Sequence[Node], d: Sequence[Node | None], saved: Sequence[Node]) -> list[Node | None]:
         return list(d)
@@ -91,13 +102,8 @@ class Product(Monoid):
         return [None if d[0] is None else d[0] / terms[0] * saved[0]]
 
 
-def _larger(a: Node, b: Node) -> Node:
-    """The maximum, or `b` if `a` is NaN."""
-    return where(a > b, a, b)
-
-
 def _finite(score: Node) -> Node:
-    return where(score > largest(), largest(), _larger(score, -largest()))
+    return where(score > largest(), largest(), larger(score, -largest()))
 
 
 class ShiftedSum(Monoid):
@@ -140,7 +146,7 @@ class ShiftedSum(Monoid):
         return tuple(field * factor for field in state[1:])
 
     def merge(self, a: State, b: State) -> State:
-        top = _larger(a[0], b[0])
+        top = larger(a[0], b[0])
         return top, *_add_compensated(self._shifted(a, top), self._shifted(b, top))
 
     def resume(self, state: State) -> State:
@@ -160,6 +166,15 @@ class ShiftedSum(Monoid):
         if score.width > 1:
             return [Update(absorb(raised))]
         return [Update(raised, needed=highest > state[0]), Update(absorb(state))]
+
+    def _summand_is_negligible(self, exponential: Node, total: Node, box: Box) -> list[Node]:
+        (size,) = self._summands(exponential, [term.magnitude for term in box.terms])
+        return [_is_negligible(size, total, box.share)]
+
+    def judge(self, state: State, box: Box) -> Verdict:
+        highest = box.terms[0].high
+        small = self._summand_is_negligible(exp(highest - state[0]), state[1], box)
+        return Verdict([highest <= state[0], *small, *[x.magnitude < math.inf for x in box.terms[1:]]], -sum_(highest))
 
     def finish(self, state: State) -> tuple[Node, ...]:
         top = state[0]
@@ -196,6 +211,12 @@ class LogSumExp(ShiftedSum):
             return where(equal(terms[1], 0), -math.inf, terms[0])
         return terms[0]
 
+    def judge(self, state: State, box: Box) -> Verdict:
+        # Weights of both signs may cancel, and then any error in the sum is a large one in its logarithm.
+        for weight in box.everywhere[1:]:
+            box = box._replace(share=masked((weight.low >= 0) & ~weight.maybe_nan, box.share))
+        return super().judge(state, box)
+
     def finish(self, state: State) -> tuple[Node, ...]:
         (mass,) = _totals(state[1:])
         return state[0] + log(mass), state[0], mass
@@ -213,6 +234,9 @@ class Softmax(ShiftedSum):
 
     def _summands(self, exponential: Node, terms: Sequence[Node]) -> list[Node]:
         return [exponential, exponential * terms[1]]
+
+    def _summand_is_negligible(self, exponential: Node, total: Node, box: Box) -> list[Node]:
+        return [_is_negligible(exponential, total, box.share)]
 
     def finish(self, state: State) -> tuple[Node, ...]:
         mass, weighted = _totals(state[1:])

@@ -106,6 +106,9 @@ class Function:
         assert callee.result is not None
         return self.emit(callee.result, self._call_text(f"@{callee.name}", callee.result, arguments), *arguments)
 
+    def call_pointer(self, callee: Value, result: Type, *arguments: Value) -> Value:
+        return self.emit(result, self._call_text(callee.ref, result, arguments), *arguments)
+
     def run(self, callee: Function | Value, *arguments: Value | int) -> None:
         """Call a function that returns nothing, directly or through a pointer."""
         values = [self.integer(argument) for argument in arguments]

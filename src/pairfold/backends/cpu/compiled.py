@@ -30,7 +30,7 @@ if hasattr(os, "register_at_fork"):
     )
 
 
-def _compile(what: str, module: Module) -> Library:
+def compile_module(what: str, module: Module) -> Library:
     with _compiling:
         start = time.perf_counter()
         library = Library(module)
@@ -50,7 +50,7 @@ class Compiled(NamedTuple):
 def compiled_kernel(spec: str, target: Target) -> Compiled:
     kernel = Kernel(parse(spec), target)
     module = kernel.print()
-    library = _compile(f"a {kernel.reduction.name} kernel", module)
+    library = compile_module(f"a {kernel.reduction.name} kernel", module)
     return Compiled(
         kernel, {name: library.address(name) if name in module.functions else 0 for name in SIGNATURES}, library
     )
@@ -59,18 +59,19 @@ def compiled_kernel(spec: str, target: Target) -> Compiled:
 _permanent: list[Library] = []
 
 
-def _permanent_address(module: Module, name: str) -> int:
-    library = _compile(f"the shared routine '{name}'", module)
-    _permanent.append(library)
-    return library.address(name)
+def permanent_library(what: str, module: Module) -> Library:
+    """For the few routines that every kernel shares."""
+    _permanent.append(library := compile_module(what, module))
+    return library
 
 
 @functools.cache
 def compiled_packer(storage: str, scalar: str, lanes: int, target: Target) -> int:
-    return _permanent_address(packer(storage, scalar, lanes, target), "pack")
+    return permanent_library("a packer", packer(storage, scalar, lanes, target)).address("pack")
 
 
 @functools.cache
 def compiled_driver(lanes: int, target: Target) -> Callable[[int, int], None]:
     """ctypes releases the GIL while it runs."""
-    return ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p)(_permanent_address(driver(lanes, target), "run"))
+    library = permanent_library("the driver", driver(lanes, target))
+    return ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p)(library.address("run"))

@@ -27,13 +27,16 @@ JOB_FIELDS = (
     *("lanes", "row_group", "block_columns", "state_size", "index_offset", "entry_at", "states_at", "results_at"),
     *[f"{side}_{what}" for side in SIDES for what in ("inputs", "input_count", "size", "at")],
     *SIGNATURES,
+    # Only a descent through boxes uses these.
+    *("row_order", "column_order", "sorted_tiles", "boxes", "box_size", "leaf_columns", "leaf_capacity"),
+    *("share", "stack_at", "swept", "examined", "enclose", "join", "examine"),
 )
 # An input's fields are followed by its batch strides.
 INPUT_FIELDS = ("array", "pack", "row_stride", "point_stride", "stride", "width", "offset", "slot_stride")
 OUTPUT_FIELDS = ("array", "width", "itemsize", "offset")
 
 
-class _Record:
+class Record:
     def __init__(self, start: Value, fields: tuple[str, ...]) -> None:
         self.start, self.fields = start, fields
 
@@ -50,22 +53,22 @@ class _Record:
         return self.start + 8 * len(self.fields) + index * 8
 
 
-def _fetch_add(address: Value, amount: Value) -> Value:
+def fetch_add(address: Value, amount: Value) -> Value:
     return address.function.emit(I64, "atomicrmw add ptr {}, i64 {} acq_rel", address, amount)
 
 
-def _is_running(job: _Record) -> Value:
+def is_running(job: Record) -> Value:
     return job.start.function.emit(I64, "load atomic i64, ptr {} monotonic, align 8", job.address("cancelled")) == 0
 
 
-def _input(job: _Record, table: Value, k: Value) -> _Record:
-    return _Record(table + k * (job["batch_rank"] + len(INPUT_FIELDS)) * 8, INPUT_FIELDS)
+def _input(job: Record, table: Value, k: Value) -> Record:
+    return Record(table + k * (job["batch_rank"] + len(INPUT_FIELDS)) * 8, INPUT_FIELDS)
 
 
 def _print_locate(f: Function) -> None:
     """Write where each input starts for one batch entry, at the front of the thread's scratch."""
     start, origins, entry = f.arguments
-    job = _Record(start, JOB_FIELDS)
+    job = Record(start, JOB_FIELDS)
     # The sides' tables of inputs are consecutive.
     with f.loop(0, functools.reduce(operator.add, [job[f"{side}_input_count"] for side in SIDES])) as k:
         source = _input(job, job.pointer("call_inputs"), k)
@@ -84,7 +87,7 @@ def _print_pack(f: Function) -> None:
     """Pack `count` points of every input of one side, from `point` on, at `place` in its tiles."""
     start, origins, table, inputs, tiles, tile_size, point, count, place, row = f.arguments
     with f.loop(0, inputs) as k:
-        source = _input(_Record(start, JOB_FIELDS), table, k)
+        source = _input(Record(start, JOB_FIELDS), table, k)
         first = (
             (origins + source["array"] * 8).load(POINTER) + point * source["point_stride"] + row * source["row_stride"]
         )
@@ -103,34 +106,38 @@ def _print_pack(f: Function) -> None:
         )
 
 
-def _print_unpack(f: Function, lanes: int) -> None:
+def _print_unpack(f: Function, lanes: int, is_sorted: bool) -> None:
     """Copy the first `live` lanes of a tile of results to the outputs, from their entry number `first` on."""
     start, results, first, live = f.arguments
-    job = _Record(start, JOB_FIELDS)
+    job = Record(start, JOB_FIELDS)
     with f.loop(0, job["output_count"]) as n:
-        output = _Record(job.pointer("outputs") + n * (8 * len(OUTPUT_FIELDS)), OUTPUT_FIELDS)
+        output = Record(job.pointer("outputs") + n * (8 * len(OUTPUT_FIELDS)), OUTPUT_FIELDS)
         source, width = results + output["offset"], output["width"]
         for word in (I32, I64):
             with f.when(output["itemsize"] == word.itemsize):
-                target = job.trailing(output["array"]).load(POINTER) + first * width * word.itemsize
-                whole = (width == 1) & (live == lanes)
+                target = job.trailing(output["array"]).load(POINTER)
+                whole = (width == 1) & (live == lanes) & (not is_sorted)
                 with f.when(whole):
-                    target.store(source.load(Type(word.scalar, lanes)))
-                with f.when(~whole), f.loop(0, width) as k, f.loop(0, live) as lane:
-                    value = (source + (k * lanes + lane) * word.itemsize).load(word)
-                    (target + (lane * width + k) * word.itemsize).store(value)
+                    (target + first * word.itemsize).store(source.load(Type(word.scalar, lanes)))
+                with f.when(~whole), f.loop(0, live) as lane:
+                    row = (job.pointer("row_order") + (first + lane) * 8).load() if is_sorted else first + lane
+                    origin, home = source + lane * word.itemsize, target + row * width * word.itemsize
+                    with f.loop(0, width) as k:
+                        (home + k * word.itemsize).store((origin + k * (lanes * word.itemsize)).load(word))
 
 
-class _Item:
+class Item:
     """Prints the work on one item. With lanes along the columns, each row has a whole vector of states."""
+
+    is_sorted = False  # whether the rows and columns come in another order than the caller's
 
     def __init__(self, f: Function, lanes: int) -> None:
         start, self.scratch, item = f.arguments
-        self.f, self.lanes, self.job = f, lanes, _Record(start, JOB_FIELDS)
+        self.f, self.lanes, self.job = f, lanes, Record(start, JOB_FIELDS)
         job = self.job
         self.part, self.group = item % job["parts"], item // job["parts"]
         self.entry = self.group // job["panel_count"]
-        self.panel = _Record(
+        self.panel = Record(
             job.pointer("panels") + self.group % job["panel_count"] * (8 * len(PANEL_FIELDS)), PANEL_FIELDS
         )
         self.first_row, self.across = self.panel["first_row"], self.panel["lanes_along_columns"] != 0
@@ -165,13 +172,16 @@ class _Item:
     def _state(self, tile: Value) -> Value:
         return self.states + tile * self.state_size
 
-    def begin(self) -> None:
+    def locate(self) -> None:
         located = self.scratch + self.job["entry_at"]  # 1 + the batch entry that this thread last worked on
         with self.f.when(located.load() != self.entry + 1):
             located.store(self.entry + 1)
             self._helper("_locate", self.scratch, self.entry)
             self._pack("call", 0, 1, 0)
             self._prepare("call", 1)
+
+    def begin(self) -> None:
+        self.locate()
         self._pack("row", self.first_row, self.rows, 0)
         self._prepare("row", self.rows)
         with self.f.loop(0, self.tiles) as tile:
@@ -211,7 +221,7 @@ class _Item:
                 f.variable(greater(interval.load(), low)),
                 lesser((interval + 8).load(), low + job["part_columns"]),
             )
-            with f.repeat(lambda: (column.value < stop) & _is_running(job), column, filled):
+            with f.repeat(lambda: (column.value < stop) & is_running(job), column, filled):
                 count = lesser(stop - column.value, job["block_columns"] - filled.value)
                 self._pack("column", column.value, count, filled.value)
                 self._number_columns(column.value, count, filled.value)
@@ -235,7 +245,7 @@ class _Item:
             with f.loop(0, self.tiles) as tile:
                 self._call("start", self._partial(self.part, tile), self._live(tile))
                 self._call("merge", self._partial(self.part, tile), self._state(tile), 0, self._live(tile))
-            is_last.set(_fetch_add(job.pointer("arrivals") + self.group * 8, f.integer(1)) + 1 == job["parts"])
+            is_last.set(fetch_add(job.pointer("arrivals") + self.group * 8, f.integer(1)) + 1 == job["parts"])
             # Whichever part ends last merges them all, in their own order.
             with f.when(is_last.value), f.loop(0, self.tiles) as tile:
                 self._call("start", self._state(tile), self._live(tile))
@@ -253,24 +263,24 @@ class _Item:
             self._helper("_unpack", results, row, live)
 
 
-def driver(lanes: int, target: Target) -> Module:
+def driver(lanes: int, target: Target, kind: type[Item] = Item) -> Module:
     """A module with `run(job, scratch)`. Any number of threads may run one job, each with its own scratch."""
     module = Module(target)
     _print_locate(module.function("_locate", [POINTER, POINTER, I64]))
     _print_pack(module.function("_pack", [POINTER, POINTER, POINTER, I64, POINTER, I64, I64, I64, I64, I64]))
-    _print_unpack(module.function("_unpack", [POINTER, POINTER, I64, I64]), lanes)
-    item = _Item(module.function("_item", [POINTER, POINTER, I64]), lanes)
+    _print_unpack(module.function("_unpack", [POINTER, POINTER, I64, I64]), lanes, kind.is_sorted)
+    item = kind(module.function("_item", [POINTER, POINTER, I64]), lanes)
     item.begin()
     item.visit_columns()
     item.end()
 
     f = module.function("run", [POINTER, POINTER])
-    job = _Record(f.arguments[0], JOB_FIELDS)
-    first = f.variable(_fetch_add(job.address("next_item"), job["claim"]))
-    with f.repeat(lambda: (first.value < job["items"]) & _is_running(job), first):
+    job = Record(f.arguments[0], JOB_FIELDS)
+    first = f.variable(fetch_add(job.address("next_item"), job["claim"]))
+    with f.repeat(lambda: (first.value < job["items"]) & is_running(job), first):
         stop = lesser(first.value + job["claim"], job["items"])
         with f.loop(first.value, stop) as number:
             f.run(item.f, *f.arguments, number)
-        _fetch_add(job.address("finished_items"), stop - first.value)
-        first.set(_fetch_add(job.address("next_item"), job["claim"]))
+        fetch_add(job.address("finished_items"), stop - first.value)
+        first.set(fetch_add(job.address("next_item"), job["claim"]))
     return module

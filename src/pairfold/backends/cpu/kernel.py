@@ -96,7 +96,7 @@ class Kernel:
         self.cost = cost(
             self.roots if self.by_pairs else self._steps[-1][1], lambda node: level(node, axis) is not Level.PAIR
         )
-
+        self.inlines_maths = self.cost.code <= _INLINED_CODE
         self._spare = aligned(self.call.size)
         self._temporaries = self._spare + aligned(self.states.spare_size(self.tile))
         self._all_temporaries: list[Layout] = []
@@ -149,7 +149,7 @@ class Kernel:
         if f.name == "prepare_call":
             per_call = {node: memory for node, memory in per_call.items() if not node.args}
         lowering = Lowering(f, {**per_call, **given}, tile, frame, temporaries)
-        lowering.inline_maths = self.cost.code <= _INLINED_CODE and f.name.startswith(("sweep", "merge"))
+        lowering.inline_maths = self.inlines_maths and f.name.startswith(("sweep", "merge"))
         return lowering
 
     @property

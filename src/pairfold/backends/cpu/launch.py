@@ -2,20 +2,20 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 import math
 from array import array
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ...formula.node import Kind, variable
+from ...formula.node import Kind
 from ...plan.ranges import BlockMask, full_mask
-from ...plan.worklist import plan_work
-from ...reductions.reduction import Reduction, pair_shape
+from ...plan.skipping import is_affordable
+from ...plan.worklist import Geometry, plan_work
+from ...reductions.reduction import pair_shape
 from ..progress import current_report
 from . import target as targets
 from .compiled import CACHED_KERNELS, compiled_driver, compiled_kernel, compiled_packer
@@ -35,13 +35,13 @@ _CANCELLED, _FINISHED, _PARTIALS, _ARRIVALS = map(
 )
 
 
-def _address(x: Array) -> int:
+def address(x: Array) -> int:
     return x.__array_interface__["data"][0]  # type: ignore[no-any-return]
 
 
-def _scratch(size: int) -> tuple[Array, int]:
+def allocate_scratch(size: int) -> tuple[Array, int]:
     memory = np.zeros(size + 64, np.uint8)
-    return memory, aligned(_address(memory))
+    return memory, aligned(address(memory))
 
 
 def _storage(dtype: np.dtype[Any]) -> str:
@@ -52,11 +52,11 @@ class Launch:
     """Everything about a call but the addresses of its arrays."""
 
     def __init__(self, spec: str, inputs: Sequence[Description], mask: BlockMask | None, threads: int, target: Target):
-        self.compiled, self.target = compiled_kernel(spec, target), target
+        self.compiled, self.target, self.most_threads = compiled_kernel(spec, target), target, threads
         kernel = self.compiled.kernel
         reduction, lanes = kernel.reduction, kernel.precision.lanes
         *self.batch, rows, columns = pair_shape([shape for shape, _, _ in inputs])
-        rows, columns = (rows, columns) if reduction.axis else (columns, rows)
+        self.rows, self.columns = rows, columns = (rows, columns) if reduction.axis else (columns, rows)
         kept = (rows, columns) if kernel.written else (rows, 1) if reduction.axis else (1, rows)
         self.is_transposed = bool(kernel.written) and reduction.axis == 0
         self.allocate = np.zeros if kernel.written and mask else np.empty
@@ -65,10 +65,15 @@ class Launch:
             for width, kind in reduction.outputs
         ]
         self.is_empty = (entries := math.prod(self.batch)) * rows == 0
+        self.entry_pairs = 0
         if self.is_empty:
             return
-        self.driver = compiled_driver(lanes, target)
-        self.work = work = plan_work(mask or full_mask(rows, columns), entries, rows, columns, kernel.geometry, threads)
+        self.driver = self._driver()
+        self.work = work = plan_work(
+            mask or full_mask(rows, columns), entries, rows, columns, self._geometry(), threads
+        )
+        self.entry_pairs = work.pairs // entries
+        self.can_afford_sorting = is_affordable(work.work // entries, rows, columns, likely=True)
         self.threads = max(1, min(threads, work.items, work.work // _WORK_FOR_A_THREAD))
         self.partials_size = entries * work.parts * rows * kernel.states.size if work.parts > 1 else 0
         self._tables: list[array[int]] = []
@@ -80,9 +85,9 @@ class Launch:
         ]
         fields = {
             **{name: getattr(work, name) for name in ("items", "claim", "parts", "part_columns")},
-            "panels": _address(work.panels),
+            "panels": address(work.panels),
             "panel_count": len(work.panels),
-            "intervals": _address(work.intervals),
+            "intervals": address(work.intervals),
             "batch_rank": len(self.batch),
             "batch_shape": self._table([self.batch[::-1]]),
             "rows": rows,
@@ -101,6 +106,12 @@ class Launch:
             **self.compiled.addresses,
         }
         self.job = array("q", [fields.get(name, 0) for name in JOB_FIELDS])
+
+    def _geometry(self) -> Geometry:
+        return self.compiled.kernel.geometry
+
+    def _driver(self) -> Callable[[int, int], None]:
+        return compiled_driver(self.compiled.kernel.precision.lanes, self.target)
 
     def _table(self, records: Sequence[Sequence[int]]) -> int:
         self._tables.append(array("q", [field for record in records for field in record]))
@@ -129,13 +140,13 @@ class Launch:
             fields[f"{side}_inputs"] = table + 8 * sum(map(len, records[:first]))
         return fields
 
-    def _lay_out_scratch(self, arrays: int) -> dict[str, int]:
+    def _scratch_sizes(self) -> dict[str, int]:
         kernel, work = self.compiled.kernel, self.work
         lanes, group = kernel.precision.lanes, kernel.geometry.row_group
         row_tiles = -(-work.most_rows // max(group, lanes)) * max(group, lanes) // lanes
         across = work.panels[work.panels[:, -1] != 0]
         states = max(row_tiles, int((across[:, 1] - across[:, 0]).max(initial=0)))
-        sizes = {
+        return {
             "entry_at": 8,
             "call_at": kernel.frame_size,
             "row_at": row_tiles * kernel.rows.size,
@@ -143,32 +154,44 @@ class Launch:
             "states_at": states * kernel.states.size + 8 * lanes,  # merging lanes reads a little past the end
             "results_at": kernel.states.results.size,
         }
+
+    def _lay_out_scratch(self, arrays: int) -> dict[str, int]:
         offsets, self.scratch_size = {}, aligned(8 * arrays)
-        for name, size in sizes.items():
+        for name, size in self._scratch_sizes().items():
             offsets[name] = self.scratch_size
             self.scratch_size += aligned(size)
         return {**offsets, "pair_at": offsets["column_at"]}
 
+    def allocate_outputs(self) -> list[Array]:
+        return [self.allocate(shape, dtype) for shape, dtype in self.outputs]
+
     def __call__(self, inputs: Sequence[Array]) -> list[Array]:
-        outputs = [self.allocate(shape, dtype) for shape, dtype in self.outputs]
+        outputs = self.allocate_outputs()
         if not self.is_empty:
-            self._fill(inputs, outputs)
+            arrays = [*inputs, *outputs]
+            self.execute(self.job_for(arrays, {}), arrays)
         return [x.swapaxes(-2, -3) for x in outputs] if self.is_transposed else outputs
 
-    def _fill(self, inputs: Sequence[Array], outputs: Sequence[Array]) -> None:
-        job, work = self.job[:], self.work
-        held = [*inputs, *outputs]
-        job.extend(map(_address, held))
+    def job_for(self, arrays: Sequence[Array], fields: Mapping[str, int]) -> array[int]:
+        job = self.job[:]
+        job.extend(map(address, arrays))
+        for name, value in fields.items():
+            job[JOB_FIELDS.index(name)] = value
+        return job
+
+    def execute(self, job: array[int], held: list[Any], reports: bool = True) -> None:
+        """`held` is whatever the job points into."""
+        work = self.work
         if work.parts > 1:
             for field, size in ((_PARTIALS, self.partials_size), (_ARRIVALS, 8 * work.items)):
-                memory, job[field] = _scratch(size)
+                memory, job[field] = allocate_scratch(size)
                 held.append(memory)
 
-        def run(held: list[Array] = held) -> None:  # a thread keeps alive all that its machine code can touch
-            _memory, address = _scratch(self.scratch_size)
+        def run(held: list[Any] = held) -> None:  # a thread keeps alive all that its machine code can touch
+            _memory, address = allocate_scratch(self.scratch_size)
             self.driver(job.buffer_info()[0], address)
 
-        report = current_report.get()
+        report = current_report.get() if reports else None
         if self.threads == 1 and work.work < _LONG_WORK:
             run()
         else:
@@ -195,23 +218,19 @@ def _readable(x: Array) -> Array:
     return x.astype(x.dtype.newbyteorder("=") if _storage(x.dtype) in STORAGE else np.float64)
 
 
-def run(spec: str, inputs: Sequence[Array], mask: BlockMask | None = None) -> list[Array]:
-    """One output row for each row of each batch entry. The shapes must already have been checked."""
-    inputs = [x if x.dtype.char in "fd" and x.dtype.isnative else _readable(x) for x in inputs]
-    descriptions = tuple([(x.shape, x.strides, x.dtype) for x in inputs])
+def readable(inputs: Sequence[Array]) -> list[Array]:
+    return [x if x.dtype.char in "fd" and x.dtype.isnative else _readable(x) for x in inputs]
+
+
+def describe(inputs: Sequence[Array]) -> tuple[Description, ...]:
+    return tuple([(x.shape, x.strides, x.dtype) for x in inputs])
+
+
+def prepare(spec: str, inputs: Sequence[Array], mask: BlockMask | None) -> Launch:
+    """The launch that visits every pair of the mask."""
     if mask is None:
-        return _dense_launch(spec, descriptions, get_num_threads(), targets.current())(inputs)
-    return Launch(spec, descriptions, mask, get_num_threads(), targets.current())(inputs)
-
-
-def collect(reduction: Reduction, inputs: Sequence[Array], mask: BlockMask | None, counts: Array) -> Array:
-    """The columns of the present pairs, row after row, given how many each row of the whole batch has."""
-    columns = np.zeros(counts.sum(), np.int64)
-    ends = (_address(columns) + 8 * np.cumsum(counts)).reshape(*pair_shape([x.shape for x in inputs])[:-1], 1, 1)
-    limits = tuple(variable(len(inputs) + k, 0, 1, Kind.INT) for k in range(2))
-    filling = dataclasses.replace(reduction, name="collect", inputs=reduction.inputs + limits, terms=limits)
-    run(filling.spec(), [*inputs, ends - 8 * counts.reshape(ends.shape), ends], mask)
-    return columns
+        return _dense_launch(spec, describe(inputs), get_num_threads(), targets.current())
+    return Launch(spec, describe(inputs), mask, get_num_threads(), targets.current())
 
 
 def clear_cache() -> None:

@@ -11,7 +11,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
-from ...formula.node import Kind, Node, constant, placeholder
+from ...formula.node import ON_STATE, Kind, Node, constant, placeholder
 from ...plan.tiles import RegisterTile
 from ...reductions.extrema import Smallest
 from ...reductions.monoid import NOWHERE, Pair
@@ -63,6 +63,8 @@ class SelectionStates:
         self.list_size = self.capacity * (8 + self.key.itemsize)
         self.lists = aligned(self.width * self.vector)
         self.size = aligned(self.lists + self.width * precision.lanes * self.list_size)
+        self.layout = Layout(precision, [placeholder(("threshold",), self.width, Kind.FLOAT, ON_STATE)])
+        self.layout.size = self.size
         outputs = [placeholder((kind,), self.width * self.count, kind) for kind in (Kind.FLOAT, Kind.INT)]
         self.results = Layout(precision, outputs)
 

@@ -38,6 +38,7 @@ class Block(NamedTuple):
 class States(Protocol):
     size: int  # bytes of state for one vector of rows
     results: Layout
+    layout: Layout  # the fields at the start of a state, which `judge` reads
 
     def step(self, pair: Pair, present: Node | None, tile: RegisterTile) -> list[Node]: ...
 

@@ -5,8 +5,12 @@ from __future__ import annotations
 import concurrent.futures
 import operator
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextvars import ContextVar
+from typing import TypeVar
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
 
 _POLL_SECONDS = 0.05
 _MOST_THREADS = 1024
@@ -66,3 +70,19 @@ def share(work: Callable[[], None], threads: int, cancel: Callable[[], None], wa
         cancel()
         concurrent.futures.wait([future for future in futures if not future.cancel()])
         raise
+
+
+def for_each(function: Callable[[Item], Result], items: Sequence[Item], threads: int) -> list[Result]:
+    """The function's results in order, for short calls that release the GIL."""
+    waiting, results = list(enumerate(items))[::-1], {}
+
+    def work() -> None:
+        while True:
+            try:
+                number, item = waiting.pop()
+            except IndexError:
+                return
+            results[number] = function(item)
+
+    share(work, min(threads, len(items)), waiting.clear, None)
+    return [results[number] for number in range(len(items))]

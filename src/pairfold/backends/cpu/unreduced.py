@@ -34,7 +34,7 @@ class DenseStates(_Stateless):
 
     def __init__(self, terms: Sequence[Node], precision: Precision) -> None:
         self.slots = [placeholder(("result", k), term.width, term.kind) for k, term in enumerate(terms)]
-        self.results = Layout(precision)
+        self.results = self.layout = Layout(precision)
 
     def step(self, pair: Pair, present: Node | None, tile: RegisterTile) -> list[Node]:
         return printable([term if present is None else masked(present, term) for term in pair.terms])
@@ -58,7 +58,8 @@ class CollectingStates(_Stateless):
     """
 
     def __init__(self, precision: Precision) -> None:
-        self.precision, self.size, self.results = precision, 8 * precision.lanes, Layout(precision)
+        self.precision, self.size = precision, 8 * precision.lanes
+        self.results = self.layout = Layout(precision)
 
     def start(self, lower: Lower, state: Value, live: Value) -> None:
         state.store(state.function.constant(self.precision.of(Kind.INT), 0))

@@ -1,0 +1,123 @@
+"""Whether a call visits every pair or descends a tree of boxes. The choice never depends on threads or timing."""
+
+from __future__ import annotations
+
+import functools
+import logging
+import math
+import re
+from collections.abc import Sequence
+
+import numpy as np
+
+from ....plan.hoisting import Level
+from ....plan.ranges import BlockMask
+from ....plan.skipping import MOST_KEYS, Keys, is_affordable, neighbour_share, sorting_keys
+from ....reductions.reduction import Reduction
+from ...reference import Evaluator, NumPyNamespace
+from .. import launch as launches
+from ..compiled import CACHED_KERNELS
+from ..launch import Array, Launch
+from . import trees
+
+_log = logging.getLogger("pairfold")
+_SETTINGS = re.compile(r", '(tol|prune)': '?([^,'}]+)'?")
+_SAMPLED_ROWS, _SAMPLED_COLUMNS = 16, 32
+# Boxes hold more than the pairs that matter, so skipping is unlikely to pay beyond this part of the pairs.
+_MOST_THAT_MATTER = 0.2
+# A pair costs more in a tree than in a dense sweep, whose blocks are longer.
+_TREE_OVERHEAD = 1.3
+_MOST_POINTS = 2**32
+
+
+@functools.lru_cache(maxsize=CACHED_KERNELS)
+def _settings(spec: str) -> tuple[str, float, str]:
+    """The spec without `tol` and `prune`, which change no code; and their values."""
+    head, newline, last = spec.rpartition("\n")
+    found = dict(_SETTINGS.findall(last))
+    return head + newline + _SETTINGS.sub("", last), float(found.get("tol", 0)), found.get("prune", "")
+
+
+@functools.lru_cache(maxsize=CACHED_KERNELS)
+def _analyse(reduction: Reduction) -> tuple[dict[Level, Keys], Evaluator]:
+    return sorting_keys(reduction.roots, reduction.axis), Evaluator(
+        reduction.roots, NumPyNamespace(reduction.precision)
+    )
+
+
+def _entry(x: Array, index: tuple[int, ...]) -> Array:
+    return x[tuple([k if size > 1 else 0 for k, size in zip(index[len(index) + 3 - x.ndim :], x.shape)])]
+
+
+@np.errstate(all="ignore")
+def _share_that_matters(reduction: Reduction, inputs: Sequence[Array], tol: float) -> float:
+    """Of a small, evenly spread sample of pairs: those that are present, and not negligible in a sum."""
+    evaluate, leaves = _analyse(reduction)[1], {}
+    for node, x in zip(reduction.inputs, inputs):
+        x = x if reduction.axis else x.swapaxes(0, 1)
+        # The two offsets differ, so that a cloud against itself is not sampled on its diagonal.
+        rows, columns = max(x.shape[0] // _SAMPLED_ROWS, 1), max(x.shape[1] // _SAMPLED_COLUMNS, 1)
+        leaves[node] = evaluate.xp.convert(x[rows // 3 :: rows, columns // 2 :: columns], node.kind)
+    values = evaluate(leaves)
+    present = values.pop() if reduction.present is not None else np.True_
+    least = float(np.finfo(reduction.precision).tiny)
+    if reduction.name == "sum":
+        sizes = functools.reduce(np.maximum, [abs(x).max(-1, keepdims=True) for x in values]) * present
+        present = ~(sizes <= np.atleast_2d(sizes).max(-2, keepdims=True) * tol + least)
+    elif reduction.name in ("shifted_sum", "logsumexp", "softmax"):
+        scores = np.atleast_2d(np.where(present, values[0], -np.inf))
+        present = ~(scores <= scores.max(-2, keepdims=True) + math.log(max(tol, least))).all(-1)
+    return float(np.mean(present))
+
+
+def _is_worth_trying(dense: Launch, inputs: Sequence[Array], tol: float) -> bool:
+    reduction, work = dense.compiled.kernel.reduction, dense.work.work // math.prod(dense.batch)
+    keys = _analyse(reduction)[0][Level.COLUMN]
+    if not 0 < keys.width <= MOST_KEYS:
+        return False
+    if reduction.name in ("min", "argmin", "smallest"):
+        dimension = sum(x.width for x in keys.coordinates)
+        share = neighbour_share(dimension, max(reduction.count, 1), dense.rows, dense.columns)
+        return is_affordable(
+            work, dense.rows, dense.columns, share * dense.rows * dense.columns < dense.entry_pairs / 2
+        )
+    share = _share_that_matters(reduction, inputs, tol)
+    return share * dense.rows * dense.columns < _MOST_THAT_MATTER * dense.entry_pairs
+
+
+def _descend(spec: str, dense: Launch, inputs: Sequence[Array], tol: float, forced: bool) -> list[Array] | None:
+    """None if visiting every pair is better. The first batch entry decides for all."""
+    reduction, outputs = dense.compiled.kernel.reduction, None
+    for index in np.ndindex(*dense.batch):
+        entry, on_trial = [_entry(x, index) for x in inputs], outputs is None and not forced
+        if on_trial and not _is_worth_trying(dense, entry, tol):
+            return None
+        tree = trees.Tree(spec, entry, _analyse(reduction)[0], dense, tol)
+        if on_trial and tree.columns_per_row() * _TREE_OVERHEAD * dense.rows > dense.entry_pairs:
+            return None
+        outputs = dense.allocate_outputs() if outputs is None else outputs
+        tree.fill([x[index] for x in outputs])
+    _log.debug("pruned a %s reduction", reduction.name)
+    return outputs
+
+
+def run(spec: str, inputs: Sequence[Array], mask: BlockMask | None = None) -> list[Array]:
+    """One output row for each row of each batch entry. The shapes must already have been checked.
+
+    Unless the reduction has ranges, a mask only restates its presence condition, which boxes can bound too.
+    """
+    spec, tol, prune = _settings(spec)
+    inputs = launches.readable(inputs)
+    dense = launches.prepare(spec, inputs, mask)
+    if prune != "never" and dense.entry_pairs and (prune or dense.can_afford_sorting):
+        kernel = dense.compiled.kernel
+        excluded = kernel.by_pairs or kernel.reduction.ranged or max(dense.rows, dense.columns) >= _MOST_POINTS
+        if not excluded and (outputs := _descend(spec, dense, inputs, tol, bool(prune))) is not None:
+            return outputs
+    return dense(inputs)
+
+
+def clear_cache() -> None:
+    _analyse.cache_clear()
+    trees.clear_cache()
+    launches.clear_cache()

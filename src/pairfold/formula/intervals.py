@@ -1,0 +1,280 @@
+"""Bounds on a formula over a box of inputs, written as formulas themselves. There is one rule for each primitive.
+
+The bounds hold for the value as a kernel rounds it. Correctly rounded operations are monotonic, so applying them
+to the ends is exact. Sums, whose order and fusing vary, and the approximated functions are widened.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from .arithmetic import broadcast, cast, equal, is_nan, masked, where
+from .functions import abs_
+from .node import Kind, Node, constant, walk
+from .vectors import max_, sum_
+
+FALSE, TRUE = constant(0, Kind.BOOL), constant(1, Kind.BOOL)
+# Both ends of a function may be 4 ulp out, in opposite directions, and widening rounds too.
+_FUNCTION_ULPS = 10
+# Integers up to this size can be added and multiplied without wrapping round.
+_SAFE_INTEGER = 2**31
+
+
+class Interval(NamedTuple):
+    """For a condition, `low` says that it surely holds and `high` that it may."""
+
+    low: Node
+    high: Node
+    maybe_nan: Node = FALSE  # one flag for all components; where it is set, the ends say nothing
+    nonnegative: bool = False  # known from the formula alone, which makes for shorter rules
+
+    @property
+    def is_point(self) -> bool:
+        return self.low is self.high
+
+    @property
+    def ends(self) -> tuple[Node, ...]:
+        return (self.low,) if self.is_point else (self.low, self.high)
+
+    @property
+    def magnitude(self) -> Node:
+        return self.high if self.nonnegative else abs_(self.low) if self.is_point else larger(-self.low, self.high)
+
+
+def smaller(a: Node, b: Node | float) -> Node:
+    """The minimum, or `b` if `a` is NaN."""
+    return where(a < b, a, b)
+
+
+def larger(a: Node, b: Node | float) -> Node:
+    """The maximum, or `b` if `a` is NaN."""
+    return where(a > b, a, b)
+
+
+def somewhere(*conditions: Node) -> Node:
+    """Whether any component of any of the conditions holds."""
+    found = [max_(cast(x, Kind.FLOAT)) > 0 if x.width > 1 else x for x in dict.fromkeys(conditions) if x.number != 0]
+    return functools.reduce(Node.__or__, found) if found else FALSE
+
+
+def point(x: Node) -> Interval:
+    if x.kind is not Kind.FLOAT or (x.number is not None and not math.isnan(x.number)):
+        return Interval(x, x, FALSE, x.number is not None and x.number >= 0)
+    return Interval(x, x, is_nan(sum_(abs_(x))))
+
+
+def _unbounded(x: Interval) -> Node:
+    if x.low.kind is Kind.INT:
+        return somewhere(x.low < -_SAFE_INTEGER, x.high > _SAFE_INTEGER)
+    return ~(sum_(x.magnitude) < math.inf)
+
+
+def _hull(values: Sequence[Node]) -> tuple[Node, Node]:
+    return functools.reduce(smaller, values), functools.reduce(larger, values)
+
+
+class _Rules:
+    """Each rule takes the node and its arguments' intervals. Their NaN flags are added to its own by the caller."""
+
+    def __init__(self, precision: str) -> None:
+        self.epsilon, self.tiny = float(np.finfo(precision).eps), float(np.finfo(precision).tiny)
+        self.least = constant(self.tiny)
+
+    def _widened(self, x: Interval, ulps: int = _FUNCTION_ULPS) -> Interval:
+        """Zero stays zero. Among the subnormal numbers, an error is not relative."""
+        down, up = max(1 - ulps * self.epsilon, 0), 1 + ulps * self.epsilon
+        above = larger(smaller(x.low, 1 / self.tiny) * down - self.tiny, 0)  # the end alone may have overflowed
+        if x.nonnegative:
+            return x._replace(low=above, high=x.high * up + masked(x.high > 0, self.least))
+        low = where(x.low > 0, above, x.low * up - masked(x.low < 0, self.least))
+        high = where(x.high < 0, smaller(x.high * down + self.tiny, 0), x.high * up + masked(x.high > 0, self.least))
+        return x._replace(low=low, high=high)
+
+    def _slack(self, size: Node, terms: int) -> Node:
+        """The most by which two ways to add up `terms` numbers of this total size can differ."""
+        return size * (2 * (terms + 2) * self.epsilon) + masked(size > 0, self.least)
+
+    def _each_end(self, node: Node, *args: Interval) -> Interval:
+        low, high = node.rebuilt([x.low for x in args]), node.rebuilt([x.high for x in args])
+        return Interval(low, high, FALSE, all(x.nonnegative for x in args))
+
+    broadcast = extract = assemble = min = max = floor = to_float = logical_and = logical_or = _each_end
+
+    def negative(self, node: Node, x: Interval) -> Interval:
+        return Interval(-x.high, -x.low, _unbounded(x) if node.kind is Kind.INT else FALSE)
+
+    def add(self, node: Node, a: Interval, b: Interval) -> Interval:
+        if node.kind is Kind.INT:
+            risk = somewhere(_unbounded(a), _unbounded(b))
+        else:  # inf - inf
+            risk = FALSE if a.nonnegative and b.nonnegative else self._is_nan(a.low + b.high, a.high + b.low)
+        return self._each_end(node, a, b)._replace(maybe_nan=risk)
+
+    def subtract(self, node: Node, a: Interval, b: Interval) -> Interval:
+        is_integer = node.kind is Kind.INT
+        risk = somewhere(_unbounded(a), _unbounded(b)) if is_integer else self._is_nan(a.low - b.low, a.high - b.high)
+        return Interval(a.low - b.high, a.high - b.low, risk)
+
+    @staticmethod
+    def _is_nan(a: Node, b: Node) -> Node:
+        return is_nan(sum_(abs_(a) + abs_(b)))
+
+    def abs(self, node: Node, x: Interval) -> Interval:
+        if x.nonnegative:
+            return x
+        risk = _unbounded(x) if node.kind is Kind.INT else FALSE
+        return Interval(larger(larger(x.low, -x.high), 0), x.magnitude, risk, True)
+
+    def multiply(self, node: Node, a: Interval, b: Interval) -> Interval:
+        if node.args[0] is node.args[1]:
+            size = self.abs(node, a)
+            return size._replace(low=size.low * size.low, high=size.high * size.high)
+        risk = somewhere(_unbounded(a), _unbounded(b))  # 0 × inf
+        if a.nonnegative and b.nonnegative:
+            return self._each_end(node, a, b)._replace(maybe_nan=risk)
+        return Interval(*_hull([x * y for x in a.ends for y in b.ends]), risk)
+
+    def divide(self, node: Node, a: Interval, b: Interval) -> Interval:
+        risk = somewhere(_unbounded(a), (b.low <= 0) & (b.high >= 0))
+        if a.nonnegative and b.nonnegative:
+            return Interval(a.low / b.high, a.high / b.low, risk, True)
+        return Interval(*_hull([x / y for x in a.ends for y in b.ends]), risk)
+
+    def floor_divide(self, node: Node, a: Interval, b: Interval) -> Interval:
+        return Interval(*_hull([node.rebuilt([x, y]) for x in a.ends for y in b.ends]), somewhere(b.low <= 0))
+
+    def to_int(self, node: Node, x: Interval) -> Interval:
+        return self._each_end(node, x)._replace(maybe_nan=somewhere(x.magnitude >= 2.0**62))
+
+    def less(self, node: Node, a: Interval, b: Interval) -> Interval:
+        return Interval(node.rebuilt([a.high, b.low]), node.rebuilt([a.low, b.high]))
+
+    less_equal = less
+
+    def equal(self, node: Node, a: Interval, b: Interval) -> Interval:
+        if node.args[0] is node.args[1]:
+            return point(broadcast(TRUE, node.width))
+        return Interval(equal(a.low, b.high) & equal(a.high, b.low), (a.low <= b.high) & (b.low <= a.high))
+
+    def logical_not(self, node: Node, x: Interval) -> Interval:
+        return Interval(~x.high, ~x.low)
+
+    def where(self, node: Node, condition: Interval, a: Interval, b: Interval) -> Interval:
+        """A branch that is not taken cannot spoil the result, so this rule sets the whole flag itself."""
+        surely, maybe = condition.low, condition.high
+        low = where(surely, a.low, where(maybe, smaller(a.low, b.low), b.low))
+        high = where(surely, a.high, where(maybe, larger(a.high, b.high), b.high))
+        risk = somewhere(
+            *[x.maybe_nan & somewhere(y) for x, y in ((a, maybe), (b, ~surely)) if x.maybe_nan is not FALSE]
+        )
+        return Interval(low, high, risk, a.nonnegative and b.nonnegative)
+
+    def sum(self, node: Node, x: Interval) -> Interval:
+        total, terms = self._each_end(node, x), node.args[0].width
+        if node.kind is Kind.INT:
+            return total._replace(maybe_nan=_unbounded(x))
+        if x.nonnegative:
+            return self._widened(total, 2 * (terms + 2))
+        size = sum_(x.magnitude)
+        slack = self._slack(size, terms)
+        return Interval(total.low - slack, total.high + slack, ~(size < 1 / self.tiny))
+
+    def contract(self, node: Node, a: Interval, b: Interval) -> Interval:
+        def product(x: Node, y: Node) -> Node:
+            return node.rebuilt([x, y])
+
+        middle_a, middle_b = (x.low if x.is_point else x.low * 0.5 + x.high * 0.5 for x in (a, b))
+        size = product(a.magnitude, b.magnitude)
+        radius = self._slack(size, 2 + math.prod(loop[0] for loop in node.attrs[0] if not loop[3]))
+        if not a.is_point:
+            radius = radius + product(larger(a.high - middle_a, middle_a - a.low), b.magnitude)
+        if not b.is_point:
+            radius = radius + product(abs_(middle_a), larger(b.high - middle_b, middle_b - b.low))
+        middle = product(middle_a, middle_b)
+        return Interval(middle - radius, middle + radius, ~(sum_(size) < 1 / self.tiny))
+
+    def take(self, node: Node, table: Interval, index: Interval) -> Interval:
+        low, high = (node.rebuilt([end, index.low]) for end in (table.low, table.high))
+        return Interval(low, high, index.low < index.high)
+
+    def sqrt(self, node: Node, x: Interval) -> Interval:
+        return Interval(*self._each_end(node, x)[:2], FALSE if x.nonnegative else somewhere(x.low < 0), True)
+
+    def rsqrt(self, node: Node, x: Interval) -> Interval:
+        low = masked(x.low > 0, node.rebuilt([x.high]))
+        high = where(x.low > 0, node.rebuilt([x.low]), masked(x.high > 0, constant(math.inf)))
+        return self._widened(Interval(low, high, FALSE if x.nonnegative else somewhere(x.low < 0), True))
+
+    def _increasing(self, node: Node, x: Interval) -> Interval:
+        return self._widened(self._each_end(node, x))
+
+    expm1 = atan = tanh = erf = _increasing
+
+    def exp(self, node: Node, x: Interval) -> Interval:
+        # The argument may be known not to be positive where its upper bound is.
+        high = smaller(x.high, 0) if node.op == "exp_nonpositive" else x.high
+        return self._widened(self._each_end(node, x._replace(high=high))._replace(nonnegative=True))
+
+    exp_nonpositive = sigmoid = softplus = exp
+
+    def log(self, node: Node, x: Interval) -> Interval:
+        edge = 0 if node.op == "log" else -1
+        return self._increasing(node, x._replace(nonnegative=False))._replace(maybe_nan=somewhere(x.low < edge))
+
+    log1p = log
+
+    def asin(self, node: Node, x: Interval) -> Interval:
+        ends = _hull([node.rebuilt([end]) for end in x.ends])
+        return self._widened(Interval(*ends, somewhere(x.magnitude > 1), node.op == "acos"))
+
+    acos = asin
+
+    def sin(self, node: Node, x: Interval) -> Interval:
+        """The slope is at most 1, which bounds the two lines that leave the ends."""
+        middle = (node.rebuilt([x.low]) + node.rebuilt([x.high])) * 0.5
+        slack = 2 * _FUNCTION_ULPS * self.epsilon
+        radius = (x.high - x.low) * 0.5 + slack
+        return Interval(larger(middle - radius, -1 - slack), smaller(middle + radius, 1 + slack), _unbounded(x))
+
+    cos = sin
+
+    def atan2(self, node: Node, y: Interval, x: Interval) -> Interval:
+        low, high = _hull([node.rebuilt([a, b]) for a in y.ends for b in x.ends])
+        meets_cut = (x.low <= 0) & (y.low <= 0) & (y.high >= 0)
+        ends = self._widened(Interval(where(meets_cut, -math.pi, low), where(meets_cut, math.pi, high)))
+        return Interval(ends.low - self.tiny, ends.high + self.tiny)
+
+    def pow(self, node: Node, base: Interval, exponent: Interval) -> Interval:
+        low, high = _hull([node.rebuilt([a, b]) for a in base.ends for b in exponent.ends])
+        risk = somewhere(base.low < 0, (base.low <= 0) & (exponent.low < 0))
+        return self._widened(Interval(low, high + masked(base.high > 0, self.least), risk, True))
+
+
+def enclose(
+    roots: Sequence[Node], boxes: Mapping[Node, Interval], is_given: Callable[[Node], bool], precision: str
+) -> list[Interval]:
+    """An interval for each root, when some nodes range over boxes and those for which `is_given` holds are exact.
+
+    Composites must have been expanded, unless they have a rule.
+    """
+    rules, found = _Rules(precision), dict(boxes)
+    varies = set(boxes)
+    for node in walk(roots, stop=lambda node: node in boxes or is_given(node)):
+        if node in boxes:
+            continue
+        if is_given(node) or varies.isdisjoint(node.args):
+            found[node] = point(node)
+            continue
+        varies.add(node)
+        args = [found[arg] for arg in node.args]
+        x = getattr(rules, node.op)(node, *args)
+        risk = x.maybe_nan if node.op == "where" else somewhere(x.maybe_nan, *[arg.maybe_nan for arg in args])
+        if node.kind is Kind.BOOL and risk is not FALSE:
+            x, risk = Interval(x.low & ~risk, x.high | risk), FALSE
+        found[node] = Interval(broadcast(x.low, node.width), broadcast(x.high, node.width), risk, x.nonnegative)
+    return [found[root] for root in roots]
