@@ -1,0 +1,33 @@
+"""Timing a call, and printing a ratio beside its target."""
+
+import math
+import platform
+import time
+
+import pairfold
+from pairfold.backends.cpu.target import host
+
+
+def best_time(function, budget=1.0):
+    """The best of at least three calls, and of as many more as fit in `budget` seconds. Call it once before."""
+    best, calls, deadline = math.inf, 0, time.perf_counter() + budget
+    while calls < 3 or time.perf_counter() < deadline:
+        start = time.perf_counter()
+        function()
+        best, calls = min(best, time.perf_counter() - start), calls + 1
+    return best
+
+
+def ms(seconds):
+    return f"{seconds * 1e3:.3g} ms" if seconds < 1 else f"{seconds:.3g} s"
+
+
+def verdict(ratio, target):
+    return f"{ratio:.3g}x (target {target:g}x: {'met' if ratio >= target else 'MISSED'})"
+
+
+def describe_machine():
+    return (
+        f"{host().cpu}, {8 * host().vector_bytes}-bit vectors, {pairfold.get_num_threads()} threads, "
+        f"{platform.system()}, Python {platform.python_version()}"
+    )
