@@ -1,0 +1,63 @@
+"""Imports follow the table of layers on the architecture page, and optional packages load only when used."""
+
+import ast
+import re
+import subprocess
+import sys
+from importlib.util import resolve_name
+from pathlib import Path
+
+ROOT = Path(__file__).parents[1]
+SOURCE = ROOT / "src" / "pairfold"
+PARTS = {path.stem for path in [*SOURCE.glob("*.py"), *(init.parent for init in SOURCE.glob("*/__init__.py"))]}
+
+
+def layers():
+    """The row of each part in the table."""
+    page = (ROOT / "docs" / "architecture.md").read_text(encoding="utf-8")
+    cells = re.findall(r"^\| (`.*?) \|", page.partition("## Layers")[2].partition("\n## ")[0], re.MULTILINE)
+    return {part: row for row, cell in enumerate(cells) for part in re.findall(r"`(\w+)(?:/|\.py)`", cell)}
+
+
+def imported_parts(path):
+    """The parts that a file imports anywhere, even inside a function."""
+    package = ".".join(path.relative_to(SOURCE.parent).parent.parts)
+    names = []
+    for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+        if isinstance(node, ast.Import):
+            names += [alias.name for alias in node.names]
+        elif isinstance(node, ast.ImportFrom):
+            module = resolve_name("." * node.level + (node.module or ""), package)
+            names += [f"{module}.{alias.name}" for alias in node.names]
+    inside = {name.split(".")[1] for name in names if name.startswith("pairfold.")}
+    return {part if part in PARTS else "__init__" for part in inside - {"__version__"}}
+
+
+def test_the_architecture_page_names_every_part():
+    assert PARTS - {"__init__"} <= set(layers())
+
+
+def test_imports_point_one_way():
+    rows = {**layers(), "__init__": float("inf")}
+    edges = {
+        (Path(path.relative_to(SOURCE).parts[0]).stem, part, path.name)
+        for path in SOURCE.rglob("*.py")
+        for part in imported_parts(path)
+    }
+    assert ("reductions", "formula", "sums.py") in edges
+    upward = [edge for edge in edges if edge[0] != edge[1] and rows[edge[1]] >= rows[edge[0]]]
+    assert [edge for edge in upward if edge[:2] != ("dask", "numpy")] == []
+
+
+def test_the_numpy_binding_loads_no_optional_package():
+    program = """
+import sys, numpy, pairfold.kernels, pairfold.numpy
+x = numpy.ones((3, 2))
+assert (pairfold.kernels.gaussian(x, x).sum(axis=1) == 3).all()
+print(*{name.split(".")[0] for name in sys.modules})
+"""
+    loaded = set(
+        subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True).stdout.split()
+    )
+    assert "llvmlite" in loaded
+    assert not loaded & {"torch", "jax", "scipy", "triton", "dask", "tqdm"}
