@@ -66,9 +66,8 @@ def main():
         timed(functools.partial(with_ranges, *pair, blocks), inputs(len(labels)), lambda i: slice(*blocks[labels[i]]))
         for pair in ((Vi, Vj), (pykeops.numpy.Vi, pykeops.numpy.Vj))
     )
-    print(
-        f"5000 ranges of about 100: {ms(ours)}, {pairs / ours / rate:.0%} of that rate, {theirs / ours:.1f}x tuned pykeops"
-    )
+    share = pairs / ours / rate
+    print(f"5000 ranges of about 100: {ms(ours)}, {share:.0%} of that rate, {theirs / ours:.1f}x tuned pykeops")
 
 
 if __name__ == "__main__":

@@ -74,7 +74,7 @@ def main():
     for reduce, count, target in ((gaussian, 1_000_000, 50), (softmin, 200_000, 10)):
         pruned, dense = smooth(reduce, count, 0.01, 20_000)
         print(
-            f"{reduce.__name__}, σ = 0.01, {count:,} points: {ms(pruned)}, dense {ms(dense)}, {verdict(dense / pruned, target)}"
+            f"{reduce.__name__}, {count:,} points: {ms(pruned)}, dense {ms(dense)}, {verdict(dense / pruned, target)}"
         )
     hopeless = {
         f"neighbours, D = {dimension}": [neighbours("L1", *normal(20_000, dimension), prune=x) for x in (None, False)]

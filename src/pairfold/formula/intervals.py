@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .arithmetic import broadcast, cast, equal, is_nan, masked, where
+from .arithmetic import broadcast, cast, equal, is_nan, logical_or, masked, where
 from .functions import abs_
 from .node import Kind, Node, constant, walk
 from .vectors import max_, sum_
@@ -59,7 +59,7 @@ def larger(a: Node, b: Node | float) -> Node:
 def somewhere(*conditions: Node) -> Node:
     """Whether any component of any of the conditions holds."""
     found = [max_(cast(x, Kind.FLOAT)) > 0 if x.width > 1 else x for x in dict.fromkeys(conditions) if x.number != 0]
-    return functools.reduce(Node.__or__, found) if found else FALSE
+    return functools.reduce(logical_or, found) if found else FALSE
 
 
 def point(x: Node) -> Interval:

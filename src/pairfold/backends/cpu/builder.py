@@ -9,10 +9,16 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 from .ir import I64, POINTER, Type, Value
+from .listing import Listing
 from .target import Target
 
 # Set per function because LLVM otherwise splits 512-bit vectors on processors tuned for 256.
 _ATTRIBUTES = 'nounwind "min-legal-vector-width"="512" "prefer-vector-width"="512" "no-builtins"'
+# Windows code calls __chkstk to touch each page of a large stack frame. The size is in rax; only r10 and r11 change:
+# r10 = rsp + 8; r11 = rax; while r11 >= 4096: r10 -= 4096, read [r10], r11 -= 4096; r10 -= r11; read [r10]; ret.
+_PROBE = bytes.fromhex(
+    "4c8d542408 4989c3 4981fb00100000 7213 4981ea00100000 4d8512 4981eb00100000 ebe4 4d29da 4d8512 c3"
+)
 
 
 class Module:
@@ -20,6 +26,9 @@ class Module:
         self.target = target
         self.functions: dict[str, Function] = {}
         self.globals: dict[str, str] = {}
+        if target.is_x86 and "windows" in target.triple:
+            code = f"[{len(_PROBE)} x i8] [{', '.join(f'i8 {byte}' for byte in _PROBE)}]"
+            self.globals["__chkstk"] = f"define void @__chkstk() naked nounwind prologue {code} {{ unreachable }}"
 
     def function(self, name: str, parameters: Sequence[Type], result: Type | None = None) -> Function:
         """Start a function. A name that begins with an underscore is private to the module."""
@@ -46,8 +55,8 @@ class Function:
     def __init__(self, module: Module, name: str, parameters: Sequence[Type], result: Type | None) -> None:
         self.module, self.target, self.name, self.result = module, module.target, name, result
         self.arguments = [Value(self, type, [f"%a{k}"]) for k, type in enumerate(parameters)]
-        self._lines: list[str] = ["entry:"]
-        self._block = "entry"
+        self.listing = Listing()
+        self._enter("entry")
         self._names = 0
         self._variables: list[Variable] = []
 
@@ -56,6 +65,10 @@ class Function:
         parameters = ", ".join(f"{argument.type} {argument.ref}" for argument in self.arguments)
         head = f"define {linkage}{self.result or 'void'} @{self.name}({parameters}) {_ATTRIBUTES} {{"
         return "\n".join([head, *self._lines, *(() if self.result else ("ret void",)), "}"])
+
+    @property
+    def _lines(self) -> list[str]:
+        return self.listing.settled()
 
     def __len__(self) -> int:
         return len(self._lines)
@@ -87,11 +100,12 @@ class Function:
         """Print `instruction` for every cell, with the operands in its `{}` fields."""
         rows, cells = self._cells(operands)
         refs = [self._fresh() for _ in cells]
-        self._lines += [f"{ref} = {instruction.format(*cell)}" for ref, cell in zip(refs, cells)]
+        lines = [f"{ref} = {instruction.format(*cell)}" for ref, cell in zip(refs, cells)]
+        self.listing.add(refs, lines, cells, 1 if instruction.startswith("phi") else len(cells) // rows)
         return Value(self, result, refs, rows)
 
     def effect(self, instruction: str, *operands: Value) -> None:
-        self._lines += [instruction.format(*cell) for cell in self._cells(operands)[1]]
+        self._lines.extend([instruction.format(*cell) for cell in self._cells(operands)[1]])
 
     @staticmethod
     def _call_text(callee: str, result: Type | None, arguments: Sequence[Value]) -> str:

@@ -202,5 +202,6 @@ class Kernel:
         with self._block(f, 1, f.integer(lanes)) as block, f.loop(0, count, span, block.carried) as j:
             columns = self.columns.side_by_side(column_tiles + j // lanes * self.columns.size, tile.columns)
             inside = live_lanes(count - j, tile.columns, lanes)
-            given = {**row, **columns, self._inside: Registers([f.variable(Value(f, inside.type, inside.refs))])}
+            flags = Registers([f.variable(Value(f, inside.type, inside.refs))])
+            given: dict[Node, Storage] = {**row, **columns, self._inside: flags}
             block.take(self._lower(f, {**given, **block.given}, tile), roots)

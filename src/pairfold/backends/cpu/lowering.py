@@ -52,6 +52,8 @@ _OPERATORS: dict[str, Callable[..., Value]] = {
 }
 # A long sum of components is added in runs of this length, to keep its rounding error small.
 _RUN = 256
+# Cells whose instructions are interleaved.
+_WAVE = 4
 
 
 def _at(node: Node, offset: int, step: int) -> Element:
@@ -98,6 +100,7 @@ class Lowering:
     ) -> None:
         self.function, self.tile, self.precision = function, tile, temporaries.precision
         self.inline_maths = True
+        function.listing.wave_columns = max(_WAVE // tile.rows, 1)
         self._frame, self._temporaries = frame, temporaries
         self._storage = dict(given)
         self._values: dict[Element, Value] = {}
@@ -119,6 +122,9 @@ class Lowering:
             if 1 < node.width <= UNROLL_WIDTH and node not in self._storage:  # only memory takes a run-time index
                 self._run(Stage(node.width, stores=[(node, Piece(node, 0, 1))]))
         self._settle_scalars(roots)
+        if width == 1:
+            yield self.function.integer(0)
+            return
         with self.function.loop(0, width, carried=carried) as self._counter, self.scope():
             yield self._counter
 

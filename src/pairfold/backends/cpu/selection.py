@@ -1,7 +1,7 @@
 """The K smallest terms of a row: compare whole vectors with a threshold, and insert the few that pass.
 
 Each component of each row has a list of (key, index) entries. A key is an integer that orders like its
-float, with NaN last. Short lists are sorted vectors; long ones are heaps with the worst entry on top.
+float, with NaN last.
 """
 
 from __future__ import annotations
@@ -16,17 +16,13 @@ from ...plan.tiles import RegisterTile
 from ...reductions.extrema import Smallest
 from ...reductions.monoid import NOWHERE, Pair
 from .builder import Function
-from .ir import BOOL, I64, POINTER, Type, Value, select
+from .ir import BOOL, I64, Type, Value, select
+from .lists import Reservoir, SortedList, call_routine
 from .lowering import Lowering
 from .memory import Layout, Precision, aligned
 from .states import Block, Lower, printable
 
 _LONGEST_SORTED_VECTOR = 32
-Entry = tuple[Value, Value]
-
-
-def _before(a: Entry, b: Entry) -> Value:
-    return (a[0] < b[0]) | ((a[0] == b[0]) & (a[1] < b[1]))
 
 
 def live_lanes(live: Value, rows: int, lanes: int) -> Value:
@@ -36,18 +32,29 @@ def live_lanes(live: Value, rows: int, lanes: int) -> Value:
     return Value(live.function, numbers, positions, rows) < live.convert("i32").splat(lanes)
 
 
-def set_lanes(passed: Value) -> Iterator[tuple[Value, Value, Value]]:
-    """Loops over the (row, column, lane) of a tile at which a condition holds, up to 64 lanes at a time."""
-    f, lanes = passed.function, passed.type.lanes
-    cells = [passed.cell(r, c) for r in range(passed.rows) for c in range(passed.columns)]
-    for first in range(0, len(cells), 64 // lanes):
-        pending = f.variable(0)
-        for n, cell in enumerate(cells[first : first + 64 // lanes]):
-            pending.set(pending.value | (cell.lane_bits() << n * lanes))
-        with f.repeat(functools.partial(lambda bits: bits.value != 0, pending), pending):
-            place = f.call_external("llvm.cttz.i64", I64, pending.value, f.constant(BOOL, 1)) + first * lanes
+def _packed_bits(passed: Value) -> list[Value]:
+    """A tile's conditions, in row-major order, as 64-bit integers."""
+    lanes = passed.type.lanes
+    cells = [passed.cell(r, c).lane_bits() for r in range(passed.rows) for c in range(passed.columns)]
+    words = [cells[first : first + 64 // lanes] for first in range(0, len(cells), 64 // lanes)]
+    return [functools.reduce(Value.__or__, [bits << n * lanes for n, bits in enumerate(word)]) for word in words]
+
+
+def _set_bits(f: Function, words: Value, count: int, columns: int, lanes: int) -> Iterator[tuple[Value, Value, Value]]:
+    with f.loop(0, count) as word:
+        pending = f.variable((words + word * 8).load())
+        with f.repeat(lambda: pending.value != 0, pending):
+            place = f.call_external("llvm.cttz.i64", I64, pending.value, f.constant(BOOL, 1)) + word * 64
             pending.set(pending.value & (pending.value - 1))
-            yield place // (passed.columns * lanes), place // lanes % passed.columns, place % lanes
+            yield place // (columns * lanes), place // lanes % columns, place % lanes
+
+
+def set_lanes(passed: Value, spare: Value) -> Iterator[tuple[Value, Value, Value]]:
+    """Loops over the (row, column, lane) of a tile at which a condition holds. It needs 2 bytes of `spare` a cell."""
+    words = _packed_bits(passed)
+    for n, word in enumerate(words):
+        (spare + 8 * n).store(word)
+    return _set_bits(passed.function, spare, len(words), passed.columns, passed.type.lanes)
 
 
 class SelectionStates:
@@ -56,25 +63,15 @@ class SelectionStates:
     def __init__(self, smallest: Smallest, precision: Precision) -> None:
         self.width, self.count, self.precision = smallest.width, smallest.count, precision
         self.real, self.key = Type(precision.real.scalar), Type(f"i{precision.real.bits}")
-        self.worst = (1 << (self.key.bits - 1)) - 1  # the key of NaN, and of a missing entry
-        self.is_sorted = self.count <= _LONGEST_SORTED_VECTOR
-        self.capacity = max(2, 1 << (self.count - 1).bit_length()) if self.is_sorted else self.count
+        self.list = (SortedList if self.count <= _LONGEST_SORTED_VECTOR else Reservoir)(self.count, self.key)
+        self.worst = self.list.worst  # the key of NaN, and of a missing entry
         self.vector = precision.lanes * self.real.itemsize
-        self.list_size = self.capacity * (8 + self.key.itemsize)
         self.lists = aligned(self.width * self.vector)
-        self.size = aligned(self.lists + self.width * precision.lanes * self.list_size)
+        self.size = aligned(self.lists + self.width * precision.lanes * self.list.size)
         self.layout = Layout(precision, [placeholder(("threshold",), self.width, Kind.FLOAT, ON_STATE)])
         self.layout.size = self.size
         outputs = [placeholder((kind,), self.width * self.count, kind) for kind in (Kind.FLOAT, Kind.INT)]
         self.results = Layout(precision, outputs)
-
-    def _call(self, body: Callable[[Function], None], *arguments: Value | int) -> None:
-        """Call a routine that takes a pointer, an integer and an entry, printing it on first use."""
-        assert isinstance(arguments[0], Value)
-        caller = arguments[0].function
-        if body.__name__ not in caller.module.functions:
-            body(caller.module.function(body.__name__, [POINTER, I64, self.key, I64]))
-        caller.run(caller.module.functions[body.__name__], *arguments)
 
     def _flip_negative(self, bits: Value) -> Value:
         return bits ^ ((bits >> (self.key.bits - 1)) & self.worst)
@@ -88,49 +85,14 @@ class SelectionStates:
 
     def _list(self, state: Value, slot: Value) -> Value:
         """`slot` is component × lanes + lane."""
-        return state + self.lists + slot * self.list_size
+        return state + self.lists + slot * self.list.size
 
-    def _addresses(self, entries: Value, rank: Value | int) -> Entry:
-        return entries + self.capacity * 8 + rank * self.key.itemsize, entries + rank * 8
+    def _insert(self, state: Value, slot: Value, key: Value, index: Value) -> None:
+        with self.list.insert(self._list(state, slot), (key, index)) as threshold:
+            (state + slot * self.real.itemsize).store(self._to_value(threshold))
 
-    def _read(self, entries: Value, rank: Value | int, lanes: int = 0) -> Entry:
-        key, index = self._addresses(entries, rank)
-        return key.load(Type(self.key.scalar, lanes)), index.load(Type("i64", lanes))
-
-    def _write(self, entries: Value, rank: Value | int, entry: Entry) -> None:
-        for address, value in zip(self._addresses(entries, rank), entry):
-            address.store(value)
-
-    def _sift(self, f: Function) -> None:
-        """Replace the top of a heap of `size` entries."""
-        entries, size, key, index = f.arguments
-        hole, sinking = f.variable(0), f.variable(f.constant(BOOL, 1))
-        with f.repeat(lambda: sinking.value & (hole.value * 2 + 1 < size), hole, sinking):
-            left = hole.value * 2 + 1
-            right = select(left + 1 < size, left + 1, left)
-            child = left + _before(self._read(entries, left), self._read(entries, right)).convert("i64")
-            entry = self._read(entries, child)
-            self._write(entries, hole.value, entry)
-            sinking.set(_before((key, index), entry))
-            hole.set(select(sinking.value, child, hole.value))
-        self._write(entries, hole.value, (key, index))
-
-    def _insert(self, f: Function) -> None:
-        state, slot, key, index = f.arguments
-        entries = self._list(state, slot)
-        if self.is_sorted:
-            n = self.capacity
-            old, new = self._read(entries, 0, n), (key.splat(n), index.splat(n))
-            shifted = tuple(a.shuffle([n, *range(n - 1)], b) for a, b in zip(old, new))
-            moves, follows = _before(new, old), _before(new, (shifted[0], shifted[1]))
-            keys, indices = (select(follows, s, select(moves, b, a)) for a, b, s in zip(old, new, shifted))
-            self._write(entries, 0, (keys, indices))
-            threshold = keys.lane(self.count - 1)
-        else:
-            with f.when(_before((key, index), self._read(entries, 0))):
-                self._call(self._sift, entries, self.count, key, index)
-            threshold = self._read(entries, 0)[0]
-        (state + slot * self.real.itemsize).store(self._to_value(threshold))
+    def _insertion(self, f: Function) -> None:
+        self._insert(*f.arguments)
 
     @contextmanager
     def _slots(self, live: Value) -> Iterator[tuple[Value, Value, Value]]:
@@ -143,31 +105,29 @@ class SelectionStates:
         with self._slots(live) as (slot, _, _):
             # Nothing is above NaN, so every term is offered until the list is full.
             (state + slot * self.real.itemsize).store(f.constant(self.real, math.nan))
-            with f.loop(0, self.capacity) as rank:
-                self._write(self._list(state, slot), rank, (f.constant(self.key, self.worst), f.integer(NOWHERE)))
+            self.list.clear(self._list(state, slot))
 
     def merge(self, lower: Lower, state: Value, other: Value, shift: Value, live: Value) -> None:
-        f = state.function
-        with self._slots(live) as (slot, _, _), f.loop(0, self.count) as rank:
-            self._call(self._insert, state, slot, *self._read(self._list(other, slot + shift), rank))
+        with self._slots(live) as (slot, _, _):
+            entries = self._list(other, slot + shift)
+            with state.function.loop(0, self.list.length(entries)) as rank:
+                call_routine(self._insertion, state, slot, *self.list.read(entries, rank))
 
     def finish(self, lower: Lower, state: Value, results: Value, live: Value) -> None:
-        f = state.function
         values, indices = (results + offset for offset in self.results.offsets.values())
-        with self._slots(live) as (slot, component, lane), f.loop(0, self.count) as done:
-            entries, rank = self._list(state, slot), self.count - 1 - done
-            key, index = self._read(entries, rank if self.is_sorted else 0)
-            if not self.is_sorted:
-                self._call(self._sift, entries, rank, *self._read(entries, rank))
-            place = (rank * self.width + component) * self.precision.lanes + lane
-            (values + place * self.real.itemsize).store(select(index == NOWHERE, math.inf, self._to_value(key)))
-            (indices + place * 8).store(index)
+        with self._slots(live) as (slot, component, lane):
+            self.list.sort(entries := self._list(state, slot))
+            with state.function.loop(0, self.count) as rank:
+                key, index = self.list.read(entries, rank)
+                place = (rank * self.width + component) * self.precision.lanes + lane
+                (values + place * self.real.itemsize).store(select(index == NOWHERE, math.inf, self._to_value(key)))
+                (indices + place * 8).store(index)
 
     def step(self, pair: Pair, present: Node | None, tile: RegisterTile) -> list[Node]:
         return printable([pair.terms[0], pair.position, constant(1, Kind.BOOL) if present is None else present])
 
     def spare_size(self, tile: RegisterTile) -> int:
-        return tile.rows * tile.columns * self.precision.lanes * (8 + self.real.itemsize)
+        return tile.rows * tile.columns * (self.precision.lanes * (8 + self.real.itemsize) + 8)
 
     @contextmanager
     def block(
@@ -191,12 +151,22 @@ class SelectionStates:
     def _offer(self, state: Value, component: Value, terms: Value, indices: Value, passed: Value, spare: Value) -> None:
         lanes = self.precision.lanes
         cells = [(r, c) for r in range(passed.rows) for c in range(passed.columns)]
-        keys_at, keys = spare + len(cells) * lanes * 8, self._to_key(terms)
         for n, cell in enumerate(cells):
-            (keys_at + n * self.vector).store(keys.cell(*cell))
+            (spare + (len(cells) * 8 * lanes + n * self.vector)).store(terms.cell(*cell))
         for column in range(passed.columns):
             (spare + column * lanes * 8).store(indices.cell(0, column))
-        for row, column, lane in set_lanes(passed):
-            key = (keys_at + ((row * passed.columns + column) * lanes + lane) * self.key.itemsize).load(self.key)
-            index = (spare + (column * lanes + lane) * 8).load()
-            self._call(self._insert, state + row * self.size, component * lanes + lane, key, index)
+        masks = _packed_bits(passed)
+        for n, mask in enumerate(masks):
+            (spare + (len(cells) * (8 * lanes + self.vector) + 8 * n)).store(mask)
+
+        def insert_all(f: Function) -> None:
+            """Apart from the sweep, whose registers it would otherwise disturb."""
+            state, component, spare = f.arguments
+            terms = spare + len(cells) * 8 * lanes
+            for row, column, lane in _set_bits(f, terms + len(cells) * self.vector, len(masks), passed.columns, lanes):
+                term = (terms + ((row * passed.columns + column) * lanes + lane) * self.real.itemsize).load(self.real)
+                index = (spare + (column * lanes + lane) * 8).load()
+                self._insert(state + row * self.size, component * lanes + lane, self._to_key(term), index)
+
+        insert_all.__name__ = f"_insert_{passed.rows}_by_{passed.columns}"
+        call_routine(insert_all, state, component, spare)

@@ -68,7 +68,7 @@ class CollectingStates(_Stateless):
         return printable([*pair.terms, pair.position, constant(1, Kind.BOOL) if present is None else present])
 
     def spare_size(self, tile: RegisterTile) -> int:
-        return (2 * tile.rows + tile.columns) * self.size
+        return (2 * tile.rows + tile.columns) * self.size + 8 * tile.rows * tile.columns
 
     @contextmanager
     def block(
@@ -84,7 +84,7 @@ class CollectingStates(_Stateless):
                 cells = [x.cell(row, 0) for x in (starts, ends) for row in range(rows)]
                 for n, cell in enumerate([*cells, *[indices.cell(0, column) for column in range(passed.columns)]]):
                     (spare + n * self.size).store(cell)
-                for row, column, lane in set_lanes(passed):
+                for row, column, lane in set_lanes(passed, spare + (2 * rows + passed.columns) * self.size):
                     own = (row * lanes + lane) * 8
                     written = (state + own).load()
                     address = (spare + own).load() + written

@@ -14,7 +14,7 @@ from ..builder import Function, Module
 from ..ir import I64, POINTER, Type, Value, greater, lesser, select
 from ..kernel import Kernel
 from ..lowering import Lowering
-from ..memory import Layout, Registers
+from ..memory import Layout, Registers, Storage
 from ..selection import live_lanes
 from ..states import printable
 
@@ -61,7 +61,8 @@ class Boxes:
         reduction, found = self.kernel.reduction, self._intervals(self.own)
         count = len(reduction.terms)
         box = Box(found[:count], self._intervals(self.root)[:count], self._share)
-        verdict = reduction.monoid and reduction.monoid.judge(tuple(self.kernel.states.layout.offsets), box)
+        state = tuple(self.kernel.states.layout.offsets)
+        verdict = None if reduction.monoid is None else reduction.monoid.judge(state, box)
         if verdict is None:
             needed, distance = constant(1, Kind.BOOL), constant(0)
         else:
@@ -74,7 +75,7 @@ class Boxes:
     def _print_examine(self, f: Function) -> None:
         frame, row_tiles, states, boxes, root, share, live = f.arguments
         kernel, rows, real = self.kernel, self.kernel.tile.rows, self.precision.real
-        given = {
+        given: dict[Node, Storage] = {
             **kernel.call.points(frame),
             **kernel.rows.vectors(row_tiles, rows),
             **kernel.states.layout.vectors(states, rows),

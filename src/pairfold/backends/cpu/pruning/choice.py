@@ -14,6 +14,7 @@ from ....plan.hoisting import Level
 from ....plan.ranges import BlockMask
 from ....plan.skipping import MOST_KEYS, Keys, is_affordable, neighbour_share, sorting_keys
 from ....reductions.reduction import Reduction
+from ...progress import current_observer
 from ...reference import Evaluator, NumPyNamespace
 from .. import launch as launches
 from ..compiled import CACHED_KERNELS
@@ -46,7 +47,7 @@ def _analyse(reduction: Reduction) -> tuple[dict[Level, Keys], Evaluator]:
 
 
 def _entry(x: Array, index: tuple[int, ...]) -> Array:
-    return x[tuple([k if size > 1 else 0 for k, size in zip(index[len(index) + 3 - x.ndim :], x.shape)])]
+    return x[(*[k if size > 1 else 0 for k, size in zip(index[len(index) + 3 - x.ndim :], x.shape)], ...)]
 
 
 @np.errstate(all="ignore")
@@ -82,7 +83,7 @@ def _is_worth_trying(dense: Launch, inputs: Sequence[Array], tol: float) -> bool
             work, dense.rows, dense.columns, share * dense.rows * dense.columns < dense.entry_pairs / 2
         )
     share = _share_that_matters(reduction, inputs, tol)
-    return share * dense.rows * dense.columns < _MOST_THAT_MATTER * dense.entry_pairs
+    return bool(share * dense.rows * dense.columns < _MOST_THAT_MATTER * dense.entry_pairs)
 
 
 def _descend(spec: str, dense: Launch, inputs: Sequence[Array], tol: float, forced: bool) -> list[Array] | None:
@@ -109,12 +110,14 @@ def run(spec: str, inputs: Sequence[Array], mask: BlockMask | None = None) -> li
     spec, tol, prune = _settings(spec)
     inputs = launches.readable(inputs)
     dense = launches.prepare(spec, inputs, mask)
+    outputs = None
     if prune != "never" and dense.entry_pairs and (prune or dense.can_afford_sorting):
         kernel = dense.compiled.kernel
-        excluded = kernel.by_pairs or kernel.reduction.ranged or max(dense.rows, dense.columns) >= _MOST_POINTS
-        if not excluded and (outputs := _descend(spec, dense, inputs, tol, bool(prune))) is not None:
-            return outputs
-    return dense(inputs)
+        if not (kernel.by_pairs or kernel.reduction.ranged or max(dense.rows, dense.columns) >= _MOST_POINTS):
+            outputs = _descend(spec, dense, inputs, tol, bool(prune))
+    if (observe := current_observer.get()) is not None:
+        observe(dense, outputs is not None)
+    return dense(inputs) if outputs is None else outputs
 
 
 def clear_cache() -> None:
