@@ -22,12 +22,20 @@ def warn_once(message: str) -> None:
     warnings.warn(message, stacklevel=2)
 
 
+def require_int64_range(signed: Any) -> None:
+    """Kernels read uint64 as int64. `signed` is an array or a tensor that has been viewed in that way."""
+    if 0 not in signed.shape and signed.min() < 0:
+        raise ValueError(
+            "a uint64 array holds 2**63 or more, but integers are computed in int64; convert it to float64"
+        )
+
+
 def _run_on_gpu(spec: str, arrays: Sequence[Any], device_id: int) -> list[Any] | None:
     """The outputs, or None if the CPU must compute them."""
     try:
         from .gpu import dispatch
     except ImportError:
-        obstacle: str | None = "pairfold reaches GPUs through PyTorch; run pip install 'pairfold[gpu]'"
+        obstacle: str | None = "pairfold reaches GPUs through PyTorch; install pairfold with its 'gpu' extra"
     else:
         device = dispatch.numbered_device(default_device_id if device_id == -1 else device_id)
         obstacle = "no GPU is available" if device is None else dispatch.obstacle(device)
@@ -47,6 +55,9 @@ def _mention_idle_gpu() -> None:
 
 
 def run_on_host_arrays(spec: str, arrays: Sequence[Any], backend: str, device_id: int) -> list[Any]:
+    for x in arrays:
+        if x.dtype.kind == "u" and x.itemsize == 8:
+            require_int64_range(x.view(x.dtype.str.replace("u", "i")))
     if backend == "auto":
         start = time.perf_counter()
         outputs = engine.run(spec, arrays)

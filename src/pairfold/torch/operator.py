@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from ..backends.devices import run_on_host_arrays, warn_once
+from ..backends.devices import require_int64_range, run_on_host_arrays, warn_once
 from ..backends.gpu import dispatch
 from ..backends.gpu.fallback import TorchNamespace as TorchNamespace
 from ..formula.node import Kind
@@ -35,6 +35,9 @@ def _run_on_device(spec: str, backend: str, device_id: int, arrays: Sequence[tor
         raise ValueError(f"device_id={device_id}, but the tensors are on {device}; move them, or leave device_id out")
     if backend == "CPU":
         return [x.to(device) for x in run(spec, backend, -1, [x.cpu() for x in arrays])]
+    for x in arrays:
+        if x.dtype == torch.uint64:
+            require_int64_range(x.view(torch.int64))
     obstacle = None if backend == "reference" else dispatch.obstacle(device)
     if obstacle is not None:
         warn_once(f"pairfold uses slower array operations, because {obstacle}")
