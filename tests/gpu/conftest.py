@@ -2,6 +2,7 @@
 
 import os
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -17,6 +18,8 @@ except ImportError:
     if sys.platform == "linux":
         raise
     collect_ignore_glob = ["*.py"]
+
+sys.path.append(str(Path(__file__).parents[2]))  # for the workloads in benchmarks/
 
 _LAUNCHES = {}
 

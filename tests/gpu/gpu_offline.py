@@ -25,7 +25,19 @@ class Compiled(NamedTuple):
     shared: int
     registers: int
     spilled: int
-    assembly: str
+    code: str | bytes  # AMD's assembly, or NVIDIA's binary
+
+    @property
+    def assembly(self):
+        return self.code if isinstance(self.code, str) else _dump(self.code, "-sass")
+
+
+def _dump(cubin, what):
+    import triton
+
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        Path(file.name).write_bytes(cubin)
+        return subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, what, file.name], text=True)
 
 
 def described(program, arguments):
@@ -88,12 +100,8 @@ def _compile(target, program, arguments):
         text = kernel.asm["amdgcn"]
         usage = [int(re.search(rf"\.vgpr_{name}:\s+(\d+)", text)[1]) for name in ("count", "spill_count")]
         return kernel.metadata.shared, *usage, text
-    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
-        Path(file.name).write_bytes(kernel.asm["cubin"])
-        text = subprocess.check_output(
-            [triton.knobs.nvidia.cuobjdump.path, "-res-usage", "-sass", file.name], text=True
-        )
-    return kernel.metadata.shared, *[int(re.search(rf"{name}:(\d+)", text)[1]) for name in ("REG", "STACK")], text
+    text = _dump(cubin := kernel.asm["cubin"], "-res-usage")
+    return kernel.metadata.shared, *[int(re.search(rf"{name}:(\d+)", text)[1]) for name in ("REG", "STACK")], cubin
 
 
 def main(path):

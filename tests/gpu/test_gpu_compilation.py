@@ -11,6 +11,7 @@ from pairfold.torch import LazyTensor
 
 EVERYTHING = bool(os.environ.get("PAIRFOLD_COMPILE_ALL"))
 CASES = WORKLOADS | {"logsumexp3": Workload(3, 1, lambda x, y, b: (-distances(x, y)).logsumexp(1), None)}
+ON_EVERY_TARGET = ("gauss128", "knn3")
 
 
 def sweeps(name, target, device):
@@ -40,17 +41,17 @@ def test_the_workloads_on_sm_90(device):
     compiled = compile_within_limits([job for _, job in named])
     assert [name for (name, _), kernel in zip(named, compiled) if kernel.spilled] == []
     found = {name: (job, kernel) for (name, job), kernel in zip(named, compiled)}
-    assert instructions_for_a_pair(*found["gauss3"]) <= 10
-    assert instructions_for_a_pair(*found["logsumexp3"]) <= 12.5
-    assert instructions_for_a_pair(*found["softmin3"]) <= 14.5
+    print({name: f"{kernel.registers} registers" for name, (_, kernel) in found.items()})
+    for name, most in (("gauss3", 10), ("logsumexp3", 12.5), ("softmin3", 14.5)):
+        count = instructions_for_a_pair(*found[name])
+        print(f"{name}: {count:.2f} instructions for each pair")
+        assert count <= most
     for name in ("gauss128", "knn128", "attention64"):
         assert re.search(r"HGMMA\S*TF32", found[name][1].assembly)
 
 
 def test_sm_80_and_amd_reach_their_matrix_units(device):
-    jobs = [
-        job for target in ("sm_80", "gfx942") for name in ("gauss128", "knn3") for job in sweeps(name, target, device)
-    ]
+    jobs = [job for target in ("sm_80", "gfx942") for name in ON_EVERY_TARGET for job in sweeps(name, target, device)]
     compiled = compile_within_limits(jobs)
     assert re.search(r"HMMA\S*TF32", compiled[0].assembly)
     assert "v_mfma_f32" in compiled[2].assembly
@@ -64,9 +65,10 @@ def features(launch):
     return {(call, precision) for call in calls} | {program.name, *arguments}
 
 
-def covering(launches):
-    """Short programs that between them have every feature of all of them."""
+def covering(launches, done):
+    """Short programs that between them have every feature of all of them, except those of the launches in `done`."""
     missing, remaining = set().union(*map(features, launches)), {launch: features(launch) for launch in launches}
+    missing = missing.difference(*map(features, done))
     while missing:
         best = max(remaining, key=lambda launch: len(remaining[launch] & missing) / (len(launch[0].text) + 4000))
         missing -= remaining.pop(best)
@@ -84,5 +86,10 @@ def for_target(launch, target):
 @pytest.mark.parametrize("target", ["sm_90", "gfx942", *["sm_80"] * EVERYTHING])
 def test_what_the_other_tests_ran_compiles(target, every_launch, device):
     lazily(CASES["knn3"], LazyTensor)(*inputs(CASES["knn3"], 10, device))
-    launches = list(every_launch if EVERYTHING else covering(every_launch))
+    done = [
+        launch
+        for name in (CASES if target == "sm_90" else ON_EVERY_TARGET)
+        for _, launch in sweeps(name, target, device)
+    ]
+    launches = list(every_launch if EVERYTHING else covering(every_launch, done))
     assert compile_within_limits([for_target(launch, target) for launch in launches])

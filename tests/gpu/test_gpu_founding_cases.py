@@ -4,6 +4,7 @@ import pytest
 import torch
 from formulas import assert_close
 from test_founding_cases import *  # noqa: F403
+from test_founding_cases import test_logsumexp_gradient_in_high_dimension as logsumexp_gradient
 from test_founding_cases import twins
 
 from pairfold.torch import Genred
@@ -19,6 +20,11 @@ def place(device, launches):
     )
     yield place
     assert launches
+
+
+@pytest.mark.parametrize("width", [108, 147, 192, *[1000] * torch.cuda.is_available()])
+def test_logsumexp_gradient_in_high_dimension(width, place, rng):
+    logsumexp_gradient(width, place, rng)
 
 
 def test_the_string_of_a_complex_division_has_pytorchs_gradients(place, rng):

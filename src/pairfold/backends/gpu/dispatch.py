@@ -38,7 +38,7 @@ def obstacle(device: torch.device) -> str | None:
     try:
         import triton
     except ImportError:
-        return "Triton is not installed; run pip install 'pairfold[gpu]'"
+        return "Triton is not installed; install pairfold with its 'gpu' extra"
     if tuple(map(int, re.findall(r"\d+", triton.__version__)[:2])) < _OLDEST_TRITON:
         return f"Triton {triton.__version__} is too old; install 3.6 or newer"
     try:
