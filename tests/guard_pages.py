@@ -67,7 +67,7 @@ def install(patch):
         if not all(isinstance(x, np.ndarray) for x in arrays):  # the reference back end, on tensors
             return run(spec, arrays, *rest)
         calls.append(None)
-        for guards.at_end in (False, True):  # noqa: B020
+        for guards.at_end in (False, True):
             outputs = run(spec, [guards.moved(x) for x in arrays], *rest)
         return outputs
 

@@ -200,7 +200,7 @@ def memory_stays_bounded_over_distinct_formulas():
     gc.collect()
     grown = status("VmRSS") - before
     print(f"{status('VmRSS') / MB:.0f} MB after {count} formulas, of which {grown / MB:.1f} MB since formula {filled}")
-    assert grown < 8192 * (count - filled)
+    assert grown < 4 * MB + 4096 * (count - filled)
 
 
 def a_kernel_outlives_its_place_in_the_cache_while_it_runs():

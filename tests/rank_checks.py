@@ -22,12 +22,18 @@ from pairfold.torch import LazyTensor, Pm, Vi, Vj, distributed
 TIMEOUT_SECONDS = 60
 # Uneven shards on 2 and 3 ranks; then an empty shard of rows, and of columns, on 3; then on 2 as well.
 SIZES = ((23, 31), (4, 7), (7, 2), (1, 5), (5, 1))
-CHECKS = {}
+CHECKS = {2: {}, 3: {}}  # by the number of ranks
 mesh = None
 
 
 def check(function):
-    CHECKS[function.__name__] = function
+    CHECKS[3][function.__name__] = function
+    return check_on_two(function)
+
+
+def check_on_two(function):
+    """For what a longer ring would not change."""
+    CHECKS[2][function.__name__] = function
     return function
 
 
@@ -82,7 +88,7 @@ def products_and_their_gradients_match_one_process():
         assert_same_with_gradients(gaussian, dense_gaussian, problem(m, n))
 
 
-@check
+@check_on_two
 def second_derivatives_match_one_process():
     assert_same_with_gradients(gaussian, dense_gaussian, problem(4, 7), order=2)
 
@@ -145,7 +151,7 @@ def minima_have_gradients():
         )
 
 
-@check
+@check_on_two
 def any_placement_of_the_arguments_gives_the_same_result():
     def replicated(x):
         return distribute_tensor(x, mesh, [Replicate()], src_data_rank=None)
@@ -164,7 +170,7 @@ def any_placement_of_the_arguments_gives_the_same_result():
         assert_same_with_gradients(gaussian, dense_gaussian, problem(23, 31), place)
 
 
-@check
+@check_on_two
 def batch_axes_broadcast():
     assert_same_with_gradients(
         lambda x, y, b, p: (-Pm(p) * LazyTensor(x[:, :, None]).sqdist(LazyTensor(y[:, None]))).exp() @ b,
@@ -201,7 +207,7 @@ def solve_and_its_gradients_match_one_process():
         (Vi(x) | Vj(x)).solve(x, precondition=2)
 
 
-@check
+@check_on_two
 def matrix_features_are_right_or_refused():
     refusals = {"nonzero": "depends on the data", "diagonal": "gathers points", "argKmin of all": "gathers points"}
     assert_right_or_refused(pairfold.torch, lambda x: sharded(torch.tensor(x)), lambda f: whole(f()).numpy(), refusals)
@@ -234,7 +240,7 @@ def a_rank_holds_at_most_two_shards_of_others():
     assert max(held) == 2 * y.to_local().nbytes
 
 
-@check
+@check_on_two
 def plain_tensors_work_under_distributed_data_parallel():
     class Model(torch.nn.Module):
         def __init__(self):
@@ -275,7 +281,7 @@ def disagreements_raise_on_every_rank():
     assert_close(whole(distances.sum(1))[:, 0], squared_distances(whole(x), whole(x)).sum(1))
 
 
-@check
+@check_on_two
 def a_mesh_with_two_axes_is_refused():
     x = distribute_tensor(normal(6, 3), init_device_mesh("cpu", (mesh.size(), 1)), [Shard(0), Replicate()])
     with pytest.raises(ValueError, match="single axis"):
@@ -299,7 +305,7 @@ def main(rank, size, folder):
     timeout = timedelta(seconds=TIMEOUT_SECONDS)
     dist.init_process_group("gloo", (folder / "store").as_uri(), timeout, size, rank)
     mesh, outcomes = init_device_mesh("cpu", (size,)), {}
-    for name, function in CHECKS.items():
+    for name, function in CHECKS[size].items():
         try:
             function()
             outcomes[name] = "passed"

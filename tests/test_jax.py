@@ -213,6 +213,8 @@ def test_the_example_runs(capsys):
 
 
 def test_what_jax_cannot_do_is_refused(x64):
+    with pytest.raises(TypeError, match="masked"):
+        Vi(np.ma.masked_less(X, 0))
     with pytest.raises(TypeError, match="immutable"):
         lazy_distances(X, Y, P).sum(1, out=jnp.zeros((5, 1)))
     with pytest.raises(ValueError, match="vmap cannot map over ranges"):

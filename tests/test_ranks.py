@@ -1,4 +1,4 @@
-"""DTensors across real processes on loopback. One launch for each number of ranks runs all of rank_checks.py."""
+"""DTensors across real processes on loopback. One launch for each number of ranks runs rank_checks.py."""
 
 import json
 import os
@@ -39,7 +39,7 @@ def test_every_check_passes_on_every_rank(size, tmp_path):
     }
     if failures:
         pytest.fail("\n".join(failures.values()), pytrace=False)
-    names = list(rank_checks.CHECKS)
+    names = list(rank_checks.CHECKS[size])
     assert [list(outcome) for outcome in outcomes] == [names[:-1] if rank == 1 else names for rank in range(size)]
 
 

@@ -11,6 +11,7 @@ import numpy as np
 from jax.dtypes import canonicalize_dtype
 
 from ..lazy.library import WEAK, Array, Library
+from ..numpy.library import LIBRARY as NUMPY
 from . import primitive
 
 
@@ -20,7 +21,9 @@ class JaxLibrary(Library):
     name = "jax"
 
     def adopt(self, x: object) -> Array | None:
-        return x if isinstance(x, jax.Array) else jnp.asarray(x) if isinstance(x, np.ndarray) else None
+        if isinstance(x, np.ndarray):
+            return jnp.asarray(NUMPY.adopt(x))  # which refuses a masked array
+        return x if isinstance(x, jax.Array) else None
 
     def dtype_of(self, x: Array) -> str:
         return (WEAK if x.ndim == 0 and x.weak_type else "") + str(x.dtype.name)
