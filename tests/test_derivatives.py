@@ -98,16 +98,15 @@ def sample_inputs():
 
 @pytest.mark.parametrize("name", DIFFERENTIABLE)
 def test_every_operation_passes_gradcheck_in_both_modes(name):
-    def function(*inputs):
-        return sample(name, *inputs).sum(1, backend="reference")
+    x, y, p = sample_inputs()
+
+    def function(x, p):  # the rules are the same along j, which the compiled test below also differentiates
+        return sample(name, x, y.detach(), p).sum(1, backend="reference")
 
     torch.manual_seed(0)
-    assert torch.autograd.gradcheck(
-        function, sample_inputs(), check_forward_ad=True, fast_mode=True, check_undefined_grad=False
-    )
-    assert torch.autograd.gradgradcheck(
-        function, sample_inputs(), check_fwd_over_rev=True, fast_mode=True, check_undefined_grad=False
-    )
+    options = {"fast_mode": True, "check_undefined_grad": False}
+    assert torch.autograd.gradcheck(function, (x, p), check_forward_ad=True, **options)
+    assert torch.autograd.gradgradcheck(function, (x, p), check_fwd_over_rev=True, **options)
 
 
 def test_a_detached_term_keeps_its_value_and_has_no_derivative(rng):
@@ -155,8 +154,12 @@ def test_random_formulas_have_the_derivatives_of_dense_autograd(seed, case):
     weight = formulas.variable("j", formulas.pick([1, width]))
     if is_complex:
         x = x.map(lambda x, w: (x * 1j).exp() / (w + 2j), lambda x, w: (x * 1j).exp() / (w + 2j), weight)
+    # Each order doubles the kernels if points move on both sides, so the third moves one side only.
+    moved = formulas.inputs if order < 3 else [formulas.inputs[seed // 3 % 2]]
+    for array, _ in formulas.inputs:
+        array.requires_grad_(any(array is ours for ours, _ in moved))
     found, expected = reduce_both(name, x, weight, formulas.pick([-3, -2]))
-    assert_same_derivatives(found, expected, *zip(*formulas.inputs), order, slack=100)
+    assert_same_derivatives(found, expected, *zip(*moved), order, slack=100)
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float32"])
@@ -270,6 +273,24 @@ def test_a_vector_condition_masks_the_outputs_components(rng):
         lambda x, y: torch.where(x[:, None] * y >= 0, (x * x).sum(1)[:, None, None] * y, x[:, None, :1]).sum(1),
         tensors(rng, (4, 3), (5, 3)),
     )
+
+
+def test_a_scalar_operand_is_broadcast_inside_atan2_powers_and_ifelse(rng):
+    def lazy(x, y):
+        x_i, y_j = Vi(x), Vj(y)
+        return (x_i.atan2(y_j) + y_j.atan2(x_i) + x_i.exp() ** y_j + y_j.exp() ** x_i + x_i.ifelse(y_j, -y_j)).sum(1)
+
+    def dense(x, y):
+        x = x[:, None]
+        return (x.atan2(y) + y.atan2(x) + x.exp() ** y + y.exp() ** x + torch.where(x >= 0, y, -y)).sum(1)
+
+    assert_matches(lazy, dense, tensors(rng, (4, 3), (5, 1)))
+
+
+def test_a_constant_may_be_contracted_with_a_vector(rng):
+    (x,) = tensors(rng, (4, 3))
+    one = Vi(x)._apply("constant", attributes=(2,))
+    assert_close(Vi(x)._apply("contract", one, Vi(x), attributes=(((3, 0, 1, 1),),)).sum(1, backend="reference"), 2 * x)
 
 
 def test_slopes_at_kinks():

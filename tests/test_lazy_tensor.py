@@ -170,6 +170,12 @@ def test_misuse_raises_on_its_own_line(misuse, error, message):
         misuse()
 
 
+def test_a_symbolic_variable_knows_its_position_and_sharing_hints_change_nothing():
+    assert (Vj(2, 3).ind, Vj(2, 3).axis, X.ind) == (2, 1, None)
+    x = Vi(np.array([[2.0], [3.0]]))
+    np.testing.assert_array_equal((x * x).factorize(x).auto_factorize().sum(1), [[4], [9]])
+
+
 def test_settings_are_inherited_and_must_agree():
     a, b = X + 1, X + 2
     a.backend = "reference"

@@ -233,6 +233,7 @@ def test_a_stored_matrix_is_an_operand(twins, batch):
     twins.check(found.sum(-2)[..., 0], expected.sum(-1))
     twins.check(found.max(-3)[..., 0], expected.amax(-2))
     twins.check(found.logsumexp(-3)[..., 0], expected.logsumexp(-2))
+    twins.check((K - own.swapaxes(-1, -2)).dense(), dense - own64.mT)
     with pytest.raises(ShapeError, match="cannot combine 9 and 11 points"):
         K * K.from_dense(own)
     with pytest.raises(ShapeError, match=r"shape \(9, 10\) is not a stored matrix"):
@@ -250,7 +251,7 @@ def test_nonzero_lists_pairs_in_row_major_order(twins, batch):
         (K < 0, dense < 0),
         ((K - 4).relu().T, dense.mT > 4),
         ((K < 3).triu(1), (dense < 3).triu(1)),
-        (K < stored, dense < stored64),
+        (stored > K, dense < stored64),
         (ranged, (dense < 3) & kept),
     ]:
         found = lazy.nonzero()
@@ -343,9 +344,9 @@ def test_the_librarys_own_functions_stay_lazy(twins):
     K, dense = twins.distances(M, N)
     (p, p64), K, dense = twins.array(1), 1 / (1.1 + K), 1 / (1.1 + dense)
     dense, p64 = (dense, p64) if twins.is_torch else (dense.numpy(), p64.numpy())
-    functions = [lambda K, p, f=getattr(xp, name): f(K) for name in UNARY.split()]
-    for name in BINARY.split():
-        functions += [lambda K, p, f=getattr(xp, name): f(K, p), lambda K, p, f=getattr(xp, name): f(p, K)]
+    functions = [lambda K, p, name=name: getattr(xp, name)(K) for name in UNARY.split()]
+    for f in [getattr(xp, name) for name in BINARY.split()]:
+        functions += [f, lambda K, p, f=f: f(p, K)]
     functions += [lambda K, p: xp.where(K > 0.3, K, p), lambda K, p: xp.clip(K, 0.2, 0.4), lambda K, p: abs(p) ** K]
     functions += [lambda K, p: xp.clip(K, None, 0.4), lambda K, p: xp.clip(K, min=0.2)]
     functions += [lambda K, p: xp.reciprocal(K), lambda K, p: xp.log2(K) + xp.log10(K) + xp.exp2(K) + xp.ceil(K * 7)]

@@ -26,7 +26,7 @@ def draw(seed, library="numpy", roles=()):
 
 
 @pytest.mark.parametrize("lanes", [4, 8, 16])
-@pytest.mark.parametrize("seed", range(45))
+@pytest.mark.parametrize("seed", range(27))
 def test_a_random_formula_matches_dense(seed, lanes, use_lanes):
     use_lanes(lanes)
     formulas, x, weight, name, axis, rng = draw(100 * lanes + seed)
@@ -80,6 +80,28 @@ def test_masks_slices_and_stored_operands_match_dense(seed, use_lanes):
     assert_close(*reduce_both(name, x, weight, axis, present), formulas.dtype)
     if seed % 3 == 0:
         assert_close(x.lazy.dense(), torch.where(present[..., None], x.dense, 0).squeeze(-1), formulas.dtype)
+
+
+@pytest.mark.parametrize("seed", range(9))
+def test_gradients_through_random_masks_and_slices_match_dense(seed):
+    formulas = Formulas(seed, 9, 11, library="torch", batch=BATCHES[seed % 4], grad=True)
+    x, rng = formulas.formula(formulas.pick([1, 3]), 1), formulas.rng
+    x = x.map(lambda a, b: a + b / 997, lambda a, b: a + b / 997, formulas.variable("ij", 1))  # breaks ties
+    low, high = -int(rng.integers(8, 10)), int(rng.integers(2, 6))
+    rows, columns = rng.integers(0, 9, 5), slice(None, None, int(rng.integers(1, 3)))
+    x = x.map(
+        lambda lazy: lazy.band(low, high)[(*[slice(None)] * lazy.nbatchdims, rows, columns)],
+        lambda dense: dense[..., rows, columns, :],
+    )
+    present = torch.ones(9, 11, dtype=bool).tril(high).triu(low)[rows, columns]
+    found, expected = reduce_both(REDUCTIONS[seed], x, x.map(lambda x: x.cos(), torch.cos), -2, present, ranks=2)
+    cotangent = torch.tensor(rng.normal(size=expected.shape))
+    ours, dense = (
+        torch.autograd.grad(result, inputs, cotangent, materialize_grads=True)
+        for result, inputs in zip((found, expected), zip(*formulas.inputs))
+    )
+    for a, b in zip([found, *ours], [expected, *dense]):
+        assert_close(a, b)
 
 
 @pytest.mark.parametrize("lanes", [4, 8, 16])

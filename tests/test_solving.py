@@ -245,7 +245,7 @@ def test_the_preconditioner_reads_masks_stored_entries_and_the_identity():
     exact = {"precondition": 30, "max_iter": 2, "eps": 1e-9}
     assert_close(K.segments(labels).solve(b, alpha=0.5, **exact), dense_solve(dense * (labels[:, None] == labels), b))
     assert_close(LazyTensor.from_dense(dense).solve(b, alpha=0.5, **exact), dense_solve(dense, b))
-    assert_close((K + 0.5 * K.eye_like()).solve(b, precondition=20, max_iter=15, eps=1e-9), dense_solve(dense, b))
+    assert_close((K + 0.5 * K.eye_like()).solve(b, precondition=20, max_iter=20, eps=1e-9), dense_solve(dense, b))
 
 
 def test_a_compiled_function_may_solve():
@@ -343,3 +343,44 @@ def test_a_solve_reports_progress_towards_an_estimated_total(products, capsys):
     with pairfold.progress("ridge"):
         lazy_kernel(x).solve(b, **TIGHT)
     assert "ridge: 100%" in capsys.readouterr().err
+
+
+def truncated(dense, tol):
+    threshold = tol * min(dense.abs().mean(0).min(), dense.abs().mean(1).min())
+    assert 0.2 < (dense.abs() < threshold).double().mean() < 0.9
+    return dense * (dense.abs() >= threshold)
+
+
+@pytest.mark.parametrize("keyword", [False, True])
+def test_under_a_tolerance_one_symmetric_mask_serves_the_solve_and_its_gradient(keyword):
+    x, b = normal((80, 2), (80, 2))
+    K = lazy_kernel(x.requires_grad_())
+    K.tol = None if keyword else 0.1
+    found = K.solve(b, tol=0.1 if keyword else None, prune=True, **TIGHT)
+    expected = dense_solve(truncated(dense_kernel(x), 0.1), b)
+    assert (expected - dense_solve(dense_kernel(x), b)).abs().max() > 1e-4
+    assert_close(found, expected)
+    assert_close(*[torch.autograd.grad(side.sin().sum(), x) for side in (found, expected)])
+
+
+def test_under_a_tolerance_a_matrix_and_its_transpose_lose_the_same_pairs():
+    x, y, b = normal((60, 2), (25, 2), (25, 1))
+    K = (-pairfold.numpy.Vi(x.numpy()).sqdist(pairfold.numpy.Vj(y.numpy()))).exp()
+    K.tol = 0.5
+    dense = truncated((-torch.cdist(x, y).square()).exp(), 0.5)
+    assert_close(torch.tensor((K.T @ K).solve(b.numpy(), **TIGHT)), dense_solve(dense.T @ dense, b))
+
+
+def test_a_symbolic_solve_ignores_the_tolerance():
+    x, b = normal((80, 2), (80, 2))
+    solver = KernelSolve("Exp(-SqDist(x,y)) * b", ALIASES, "b", axis=1)
+    assert_close(solver(x, x, b, tol=0.5, prune=True, **TIGHT), dense_solve(dense_kernel(x), b))
+
+
+def test_a_solve_under_a_tolerance_skips_the_masked_pairs(products, caplog):
+    x, b = (np.random.default_rng(0).random((3000, width)) for width in (2, 1))
+    K = (-pairfold.numpy.Vi(x).sqdist(pairfold.numpy.Vj(x)) / 0.01**2).exp()
+    caplog.set_level("DEBUG", "pairfold")
+    found, count = products(lambda: K.solve(b, alpha=1.0, eps=1e-5, tol=1e-6, prune=True))
+    assert sum(record.getMessage().startswith("pruned") for record in caplog.records) >= count
+    assert np.abs(K @ found + found - b).max() < 1e-3

@@ -1,12 +1,18 @@
 """PyTorch's transforms, modes and compiler."""
 
+import subprocess
+import sys
+import textwrap
+
+import numpy as np
 import pytest
 import torch
 from formulas import assert_close, pairs, sqdist
 from torch import func
 from torch.utils.checkpoint import checkpoint
 
-from pairfold.torch import LazyTensor, Vi, Vj
+from pairfold import kernels
+from pairfold.torch import LazyTensor, Vi, Vj, take
 
 
 def lazy(kind, x, y, scale):
@@ -101,9 +107,12 @@ def test_a_result_can_be_changed_in_place(kind, inputs):
     ("kind", "backend"), [("product", "inductor"), ("logsumexp", "aot_eager"), ("Kmin", "aot_eager")]
 )
 def test_a_whole_graph_compiles_forward_and_backward(kind, backend, inputs):
+    # Inductor would spend most of the test probing the C++ compiler for vector instructions and preparing headers.
+    quick = {"cpp.vec_isa_ok": False, "cpp_cache_precompile_headers": False} if backend == "inductor" else None
     torch.compiler.reset()
     inputs = [value.requires_grad_() for value in inputs]
-    found, expected = torch.compile(lazy, fullgraph=True, backend=backend)(kind, *inputs), dense(kind, *inputs)
+    found = torch.compile(lazy, fullgraph=True, backend=backend, options=quick)(kind, *inputs)
+    expected = dense(kind, *inputs)
     assert_close(found, expected)
     for a, b in zip(*[torch.autograd.grad(result.square().sum(), inputs) for result in (found, expected)]):
         assert_close(a, b)
@@ -142,3 +151,83 @@ def test_the_compiler_keeps_the_order_of_operands(inputs):
     for a, b in zip(compiled(x, y), [r.double() for r in function(x, Vi(x) | Vj(y))], strict=True):
         assert_close(a, b)
     assert_close(compiled(x, y)[1], x.T @ x @ y.T)
+
+
+def test_masks_slices_tables_and_kernels_compile_whole(inputs):
+    labels = torch.tensor([0, 0, 1, 1, 1])
+
+    def function(x, y, scale):
+        K = kernels.matern(x, y, scale)
+        weighted = K * take(y[:, 0], K.indices()[1])
+        return weighted.tril(1).sum(1) + K.segments(labels[:4], labels).mean(1) + K.dense().sum() + K[:, 1:].max(1)
+
+    torch.compiler.reset()
+    inputs = [value.requires_grad_() for value in inputs]
+    results = torch.compile(function, fullgraph=True, backend="aot_eager")(*inputs), function(*inputs)
+    assert_close(*results)
+    for a, b in zip(*[torch.autograd.grad(result.square().sum(), inputs) for result in results]):
+        assert_close(a, b)
+
+
+def test_parameters_numpy_scalars_and_booleans_are_operands_and_exponents(inputs):
+    x, exponent = torch.nn.Parameter(inputs[0].float().abs()), torch.nn.Parameter(torch.tensor(1.25))
+    x_i = Vi(x)
+    found = (np.float64(2) * x_i ** np.int64(3) + x_i**exponent * np.float32(0.5) + True - x_i * np.array(3.0)).sum(1)
+    expected = 2 * x**3 + x**exponent / 2 + 1 - 3 * x
+    assert found.dtype == torch.float32
+    for a, b in zip(*[[y, *torch.autograd.grad(y.sum(), (x, exponent))] for y in (found, expected)]):
+        assert_close(a, b, "float32")
+
+
+def in_a_new_process(program):
+    command = [sys.executable, "-c", "import torch\nfrom pairfold.torch import *\n" + textwrap.dedent(program)]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=600)
+    assert result.returncode == 0, result.stderr[-3000:]
+
+
+def test_products_keep_their_order_in_the_first_compile_of_a_process():
+    in_a_new_process("""
+        import sys
+        x, y, v = torch.arange(27.0).reshape(3, 3, 3).sin()
+        K = Vi(x) | Vj(y)
+        K @ v
+        assert "torch._dynamo" not in sys.modules
+        found = torch.compile(lambda K, v: (K @ v, v @ K), fullgraph=True, backend="eager")(K, v)
+        torch.testing.assert_close(found, (x @ y.T @ v, v @ x @ y.T))
+    """)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads the memory in use from /proc")
+def test_backward_takes_linear_memory_and_training_does_not_leak():
+    in_a_new_process("""
+        torch.set_num_threads(1)
+
+        def megabytes(name):
+            return next(int(line.split()[1]) for line in open("/proc/self/status") if line.startswith(name)) / 1024
+
+        def reductions(count):
+            x, y = torch.rand(2, count, 3, requires_grad=True)
+            d = Vi(x).sqdist(Vj(y))
+            (((-d).exp() @ y).sum() + (-d).logsumexp(0).sum() + d.Kmin(3, 1).sum()).backward()
+
+        def wide_parameter(count):
+            x, y = torch.rand(16, count, 1, 32), torch.rand(16, 1, 4, 32)
+            weights = torch.rand(32 * 64, requires_grad=True)
+            Pm(weights).matvecmult(LazyTensor(x) - LazyTensor(y)).sqnorm2().sum(2).sum().backward()
+
+        reductions(50), wide_parameter(50)
+        before = megabytes("VmHWM")
+        reductions(8000)  # the matrix would take 256 MB
+        wide_parameter(2000)  # a gradient for each row would take 262 MB
+        assert megabytes("VmHWM") - before < 100, (before, megabytes("VmHWM"))
+
+        x, y = torch.rand(8, 3, requires_grad=True), torch.rand(8, 3)
+        for step in range(11_000):
+            if step == 1000:
+                before = megabytes("VmRSS")
+            (Vi(x).sqdist(Vj(y)) * (-1 - step / 1e4)).exp().sum(1).sum().backward()
+            with torch.no_grad():
+                x -= 1e-5 * x.grad
+            x.grad = None
+        assert megabytes("VmRSS") - before < 2, (before, megabytes("VmRSS"))
+    """)

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 
 Symbol = tuple[int, int, int]  # (position among the call's arguments, width, category)
 _ROLES = ("indexed by i", "indexed by j", "a parameter", "indexed by i and j")
+_MOST_DESCRIBED = 4
 _ACCEPTED = "an array, a number, a list of numbers, or (position, width, category) for a symbolic variable"
 
 
@@ -149,6 +150,8 @@ class LazyCore:
     @classmethod
     def _array(cls, x: Any, axis: int | None, stored: bool = False, category: int | None = None) -> Self:
         array = cls._library.adopt(x)
+        if array is None and isinstance(x, np.ndarray) and x.ndim == 0 and _is_number(x.item()):
+            return cls._number(x.item())
         if array is None:
             found = f"{type(x).__module__}.{type(x).__qualname__}"
             raise TypeError(f"pairfold.{cls._library.name} needs {_ACCEPTED}, from its own library; found {found}")
@@ -187,10 +190,13 @@ class LazyCore:
         if len(shape) == 2 and (array := self._library.adopt(x)) is not None:
             if shape != (self.ni, self.nj):
                 raise ShapeError(
-                    f"an operand of shape {shape} is not a stored matrix over the pairs of {self._shape[-3:-1]} points. "
+                    f"an operand of shape {shape} is not a stored matrix of shape {self._shape[-3:-1]}. "
                     "For points, write Vi(x) or Vj(x), which pass axis=0 or axis=1; for a parameter, flatten it."
                 )
             return self._array(array[..., None], None, stored=True)
+        # The shape of a batched matrix of scalars, unless an axis of size 1 makes it that of points.
+        if len(shape) > 2 and shape == self.shape == self._shape[:-1] and 1 not in shape[-3:-1]:
+            return self._array(x[..., None], None, stored=True)
         if len(shape) > 2 and shape[-3:-1] == (self.ni, self.nj):
             return self._array(x, None, stored=True)
         return self._library.real_class(x)  # type: ignore[return-value]
@@ -355,8 +361,8 @@ def describe(operands: Sequence[LazyCore]) -> str:
     """A line on each operand, for error messages."""
     labels = ("left: ", "right:") if len(operands) == 2 else [f"operand {k + 1}:" for k in range(len(operands))]
     lines = ""
-    for label, x in zip(labels, operands):
+    for label, x in zip(labels, operands[:_MOST_DESCRIBED]):
         indices = " and ".join([name for name, size in (("i", x.ni), ("j", x.nj)) if size is not None])
         role = _ROLES[x.axis] if x.axis is not None else f"indexed by {indices}" if indices else _ROLES[2]
         lines += f"\n  {label} shape {(*x._shape[:-1], x._width // (2 if x.is_complex else 1))}, {role}"
-    return lines
+    return lines + (f"\n  and {len(operands) - _MOST_DESCRIBED} more" if len(operands) > _MOST_DESCRIBED else "")

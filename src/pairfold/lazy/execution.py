@@ -83,6 +83,7 @@ class _Pass:
             average, top, mass = outputs
             weighted = library.where(mass == 0, 0.0, average) * mass
             return [self._over_rows(family, [top, weighted])[0] / self._over_rows(family, [top, mass])[0]]
+        library.require_gather(outputs[1], "an index or the K smallest over both axes")
         *batch, rows, _, _ = outputs[0].shape
         each, nowhere = max(ranks, 1), library.nowhere()
         values, indices = (x.reshape(*batch, rows * each, 1, width) for x in outputs)

@@ -99,6 +99,8 @@ def select(x: Any, keys: Sequence[Any]) -> Any:
             index = chosen[axis][0] if array.shape[axis - 1] == sizes[axis] else slice(None)
             if axis >= -2 and category not in (axis + 2, 3):
                 continue
+            if not isinstance(index, slice) and not x._library.can_gather(array):
+                index = x._library.beside(x._library.from_host(index, array), array)
             array = array[(..., index, *[slice(None)] * -axis)]
         kept = [size for size, drop in zip(array.shape[:-1], dropped[-array.ndim + 1 :]) if not drop]
         return array.reshape(*kept, array.shape[-1]), category
@@ -120,6 +122,7 @@ def at_pairs(x: Any, rows: Integers, columns: Integers) -> Array:
     def change(array: Array, category: int) -> tuple[Array, int]:
         if category == 2:
             return array, category
+        x._library.require_gather(array, "reading single entries")
         i, j = (index if array.shape[axis] != 1 else index * 0 for axis, index in ((-3, rows), (-2, columns)))
         return array[..., i, j, :][..., None, :], 0
 

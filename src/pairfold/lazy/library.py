@@ -85,6 +85,14 @@ class Library(ABC):
         """Whether `take_points` is cheap for arrays like `x`."""
         return True
 
+    def require_gather(self, x: Array, what: str) -> None:
+        if not self.can_gather(x):
+            raise NotImplementedError(f"{what} gathers points, which sharded arrays do not allow; use whole arrays")
+
+    def beside(self, x: Array, like: Array) -> Array:
+        """An array that every process holds whole, in the form in which it combines with `like`."""
+        return x
+
     def from_host(self, x: Any, like: Array) -> Array:
         """A NumPy array as one of this library, on the device of `like`."""
         return x

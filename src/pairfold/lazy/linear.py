@@ -10,6 +10,7 @@ from .arguments import laid_out, result_dtype
 from .binding import bound_leaves
 from .execution import execute
 from .library import REAL_PART, Array, Library
+from .request import DEFAULTS, REDUCTIONS
 from .tensor import GenericLazyTensor
 from .term import SYMBOL, Flat
 
@@ -60,6 +61,20 @@ def _is_columnwise(flat: Flat, unknown_leaves: Sequence[int]) -> bool:
     return True
 
 
+def _truncated(matrix: GenericLazyTensor, options: Mapping[str, Any]) -> GenericLazyTensor:
+    """Under `tol`, the matrix without its entries below one threshold, which is also that of its transpose.
+
+    What `tol` skips depends on the vector, whereas conjugate gradients need one fixed, symmetric operator.
+    """
+    tol = DEFAULTS.updated(REDUCTIONS["Sum"], {"tol": matrix.tol}).updated(REDUCTIONS["Sum"], dict(options)).tol
+    if not tol or matrix.symbolic_variables or matrix._dtype is None or matrix._features() != 1 or 0 in matrix.shape:
+        return matrix
+    size = abs(matrix)
+    size = size._apply("detach", size * 1.0)
+    by_rows, by_columns = ((size / matrix.shape[axis + 1]).sum(axis, **options).min() for axis in (-2, -3))
+    return matrix.mask(~(size < size._operand(by_rows).minimum(by_columns) * tol))
+
+
 class BoundSum:
     """A pending sum as a function of one of its symbolic variables, with the others bound."""
 
@@ -68,7 +83,8 @@ class BoundSum:
     ) -> None:
         """`arguments[unknown]` stands in for the vectors to come: only its shape and dtype count."""
         assert pending._pending is not None
-        self._lazy, self._request, self.library = pending, pending._pending, pending._library
+        self._lazy, self.library = pending, pending._library
+        self._request = pending._pending._replace(options=pending._pending.options._replace(tol=0.0))
         self._flat, leaves, self.dtype = bound_leaves(pending, self._request, arguments, names)
         self._slots = {
             k: leaf.category
@@ -96,7 +112,7 @@ class BoundSum:
         """The product with vectors such as `like`, summed over `axis`."""
         is_complex, position = holds_complex(matrix._library, like), max(arguments, default=-1) + 1
         symbol = matrix._symbol((position, like.shape[-1] * (2 if is_complex else 1), axis), None, is_complex)
-        pending = (matrix * symbol).reduction("Sum", axis=axis - 3, call=False, **options)
+        pending = (_truncated(matrix, options) * symbol).reduction("Sum", axis=axis - 3, call=False, **options)
         return cls(pending, position, {**arguments, position: like}, {**names, position: "the right-hand side"})
 
     def _leaves(self, arrays: Sequence[Array], v: Array) -> list[Array]:

@@ -82,7 +82,7 @@ class LazyMatrix(LazyText):
         return self._apply("long", self)
 
     def _as_condition(self) -> Self:
-        return self if self._kind == "bool" else (self.abs() if self.is_complex else self) != 0
+        return self if self._kind == "bool" else (self.abs() if self.is_complex else self).__ne__(0)
 
     def where(self, a: Any, b: Any) -> Self:
         """`a` where this condition holds, else `b`. The other branch has no effect on values or derivatives."""

@@ -104,7 +104,7 @@ def _fitted(library: Library, name: str, value: Any, b: Array, is_vector: bool, 
             f"{name} has shape {tuple(array.shape)}, which does not broadcast to the solution's {tuple(b.shape)}; "
             "give one value for each point the shape (N, 1), and one for each batch entry (batch..., 1, 1)"
         )
-    return library.zeros((1, 1), dtype, b) + library.cast(shaped, dtype)
+    return library.zeros((1, 1), dtype, b) + library.beside(library.cast(shaped, dtype), b)
 
 
 def solve_system(library: Library, linear_map: LinearMap, b: Array, is_vector: bool, settings: Settings) -> Array:
@@ -121,6 +121,8 @@ def solve_system(library: Library, linear_map: LinearMap, b: Array, is_vector: b
             "precondition= reads single entries of a scalar kernel, so it does not apply to a product of matrices, "
             "to a formula that mixes the unknown's columns, or under ranges; leave it out"
         )
+    if settings.precondition:
+        library.require_gather(b, "precondition=")
     is_complex, dtype = holds_complex(library, b), library.promote(linear_map.dtype, real_dtype(library, b))
     working = working_dtype(library, dtype, is_complex)
     alpha = _fitted(library, "alpha", settings.alpha, b, is_vector, REAL_PART.get(working, working))

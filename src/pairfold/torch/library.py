@@ -68,12 +68,14 @@ class TorchLibrary(Library):
         return not autograd.is_distributed(x)
 
     def zeros(self, shape: Sequence[int], dtype: str, like: Array) -> Array:
-        zeros = torch.zeros(shape, dtype=_DTYPES[dtype], device=like.device)
-        if autograd.is_distributed(like):
+        return self.beside(torch.zeros(shape, dtype=_DTYPES[dtype], device=like.device), like)
+
+    def beside(self, x: Array, like: Array) -> Array:
+        if autograd.is_distributed(like) and not autograd.is_distributed(x):
             from . import distributed
 
-            return distributed.replicated(zeros, like)
-        return zeros
+            return distributed.replicated(x, like)
+        return x
 
     def cast(self, x: Array, dtype: str) -> Array:
         return x.to(_DTYPES[dtype])
@@ -104,8 +106,8 @@ class TorchLibrary(Library):
         return torch.tensor(x, device=like.device)
 
     def csr(self, starts: Any, columns: Any, values: Array, shape: Sequence[int]) -> Any:
-        indices = (self.from_host(x, values) for x in (starts, columns))
-        return torch.sparse_csr_tensor(*indices, values, tuple(shape), check_invariants=False)  # type: ignore[call-arg]
+        starts, columns = (self.from_host(x, values) for x in (starts, columns))
+        return torch.sparse_csr_tensor(starts, columns, values, tuple(shape), check_invariants=False)
 
     def solve(self, solver: Any, b: Array, arrays: Sequence[Array]) -> Array:
         from .implicit import solve

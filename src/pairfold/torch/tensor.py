@@ -43,7 +43,7 @@ class LazyTensor(GenericLazyTensor):
             return (self @ torch.tensor(np.ascontiguousarray(v), device=self.variables[0].device)).numpy(force=True)
 
     @_PreparingCompiler
-    def __torch_function__(cls, function: Any, types: Any, operands: Any = (), options: Any = None) -> Any:
+    def __torch_function__(cls: Any, /, function: Any, types: Any, operands: Any = (), options: Any = None) -> Any:
         name = _name_of(function)
         if name == "matmul":
             LIBRARY.require_ordered_matmul()
