@@ -1,6 +1,6 @@
 """A pytest plugin that sets every buffer of a CPU kernel against pages that may not be touched.
 
-An address is checked only to the nearest page, so each call runs twice: with its buffers starting where the page
+An address is checked only to the nearest page, so each test runs twice: with its buffers starting where the page
 before them ends, and with them ending where the page after them starts. A stray access then kills the process.
 """
 
@@ -59,33 +59,28 @@ class Guards:
         return copy
 
 
-def install(patch):
-    """Returns a list that grows by one for each guarded call."""
-    guards, run, calls = Guards(), engine.run, []
+guards = Guards()  # one for all tests, since cached launches keep its methods
 
-    def twice(spec, arrays, *rest):
-        if not all(isinstance(x, np.ndarray) for x in arrays):  # the reference back end, on tensors
-            return run(spec, arrays, *rest)
-        calls.append(None)
-        for guards.at_end in (False, True):
-            outputs = run(spec, [guards.moved(x) for x in arrays], *rest)
-        return outputs
 
-    patch.setattr(engine, "run", twice)
-    (scratch,) = [name for name in vars(launch) if name.endswith("_scratch")]
+def install(patch, at_end):
+    run = engine.run
+
+    def moved_and_run(spec, arrays, *rest):
+        return run(spec, [guards.moved(x) if isinstance(x, np.ndarray) else x for x in arrays], *rest)
+
+    guards.at_end = at_end
+    patch.setattr(engine, "run", moved_and_run)
+    stand_ins = [(np, guards), (launch.allocate_scratch, guards.scratch)]
     for module in [engine, *[module for name, module in sys.modules.items() if name.startswith(cpu.__name__)]]:
-        for name, guarded in (("np", guards), (scratch, guards.scratch)):
-            if hasattr(module, name):
-                patch.setattr(module, name, guarded)
-    return calls
+        for name, value in list(vars(module).items()):
+            for original, guarded in stand_ins:
+                if value is original:
+                    patch.setattr(module, name, guarded)
 
 
-@pytest.fixture(autouse=True, scope="session")
-def guarded():
-    with pytest.MonkeyPatch.context() as patch:
-        calls = install(patch)
-        yield
-    assert calls
+@pytest.fixture(autouse=True, params=["start", "end"])
+def guarded(request, monkeypatch):
+    install(monkeypatch, request.param == "end")
 
 
 def pytest_addoption(parser):

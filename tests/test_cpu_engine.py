@@ -9,10 +9,13 @@ from targets import FOREIGN, undefined_symbols
 
 import pairfold
 from pairfold.backends import engine
-from pairfold.backends.cpu import jit, launch
+from pairfold.backends.cpu import jit, launch, pruning
 from pairfold.backends.cpu.driver import driver
 from pairfold.backends.cpu.kernel import Kernel
 from pairfold.backends.cpu.packing import packer
+from pairfold.backends.cpu.pruning.boxes import Boxes
+from pairfold.backends.cpu.pruning.descent import descending_driver
+from pairfold.backends.cpu.pruning.ordering import halving
 from pairfold.numpy import LazyTensor, Vi, Vj
 from pairfold.numpy.library import LIBRARY
 from pairfold.reductions.reduction import MONOIDS, parse
@@ -79,6 +82,17 @@ def test_the_driver_and_the_packers_need_no_symbol_from_outside(target):
         assert not undefined_symbols(jit.object_code(module))
 
 
+@TARGETS
+def test_the_code_that_prunes_needs_no_symbol_from_outside(target):
+    x = np.ones((2, 3))
+    single, double = (Vi(points).sqdist(Vj(points)) for points in (x.astype("f"), x))
+    modules = [halving(4, target), descending_driver(target.lanes(4), target)]
+    for reduce in (lambda: (-single).exp().sum(1), lambda: (-double.sqrt()).logsumexp(1), lambda: single.Kmin(40, 1)):
+        modules.append(Boxes(Kernel(parse(spec_of(reduce)), target)).print())
+    for module in modules:
+        assert not undefined_symbols(jit.object_code(module))
+
+
 @pytest.mark.parametrize("name", ["sum", "logsumexp", "argmin"])
 def test_new_numbers_sizes_batches_and_layouts_compile_nothing(name, compilations, rng):
     def reduce(scale, rows, columns, batch=(), order="C"):
@@ -87,7 +101,7 @@ def test_new_numbers_sizes_batches_and_layouts_compile_nothing(name, compilation
         found, dense = getattr(x_i.sqdist(y_j) * scale, name)(-2), sqdist(x, y) * scale
         assert_close(found[..., 0], np.log(np.exp(dense).sum(-1)) if name == "logsumexp" else getattr(dense, name)(-1))
 
-    launch.clear_cache()
+    pruning.clear_cache()
     reduce(0.5, 20, 30)
     assert (first := compilations())
     for arguments in [(-3.25, 20, 30), (2, 7, 1001), (0.0, 2, 40_000), (1.0, 900, 2), (0.5, 5, 6, (4,))]:

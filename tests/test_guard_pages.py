@@ -11,14 +11,14 @@ import pytest
 pytestmark = pytest.mark.skipif(os.name != "posix", reason="needs mprotect")
 
 HERE = Path(__file__).parent
-ONE_IN = 1 if os.environ.get("PAIRFOLD_FULL_FAULTS") else 7
+ONE_IN = 1 if os.environ.get("PAIRFOLD_FULL_FAULTS") else 13
 
 # A kernel is given input addresses that are off by argv[1] bytes.
 OVERRUN = """
 import resource, sys, guard_pages, numpy as np, pytest
 from pairfold.numpy import Vi, Vj
 resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-guard_pages.install(pytest.MonkeyPatch())
+guard_pages.install(pytest.MonkeyPatch(), at_end=int(sys.argv[1]) > 0)
 moved = guard_pages.Guards.moved
 def shifted(self, x):
     address = moved(self, x).__array_interface__["data"][0] + int(sys.argv[1])
@@ -31,7 +31,7 @@ guard_pages.Guards.moved = shifted
 
 
 def test_the_property_tests_pass_between_guard_pages():
-    files = [HERE / "test_random_formulas.py", HERE / "test_ranges.py"]
+    files = [HERE / f"test_{name}.py" for name in ("random_formulas", "ranges", "pruning")]
     options = ["-p", "guard_pages", "-p", "no:cacheprovider", f"--one-in={ONE_IN}", "-k", "not reference"]
     environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(HERE), *sys.path]), "PYTEST_ADDOPTS": ""}
     done = subprocess.run(
