@@ -68,10 +68,11 @@ class Value:
     Integers are signed, and a Python number takes the type of the other operand.
     """
 
-    __slots__ = ("function", "refs", "rows", "type")
+    __slots__ = ("function", "negates", "refs", "rows", "type")
 
     def __init__(self, function: Function, type: Type, refs: Sequence[str], rows: int = 1) -> None:
         self.function, self.type, self.refs, self.rows = function, type, refs, rows
+        self.negates: Value | None = None  # lets a comparison skip the negation, which LLVM would keep
 
     @property
     def columns(self) -> int:
@@ -161,7 +162,11 @@ class Value:
         return self.like(other) / self
 
     def __neg__(self) -> Value:
-        return self.function.emit(self.type, f"fneg {self.type} {{}}", self) if self.type.is_float else 0 - self
+        if not self.type.is_float:
+            return 0 - self
+        result = self.function.emit(self.type, f"fneg {self.type} {{}}", self)
+        result.negates = self
+        return result
 
     def __invert__(self) -> Value:
         return self ^ -1

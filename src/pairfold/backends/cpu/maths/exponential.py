@@ -97,7 +97,9 @@ def _scale_down(x: Value, near_one: Value, rounded: Value) -> Value:
 
 def _survives(x: Value) -> Value:
     """Where exp(x) does not underflow, NaN included. Negating `<` would cost AVX-512 a second instruction."""
-    return x.function.emit(x.type.of("i1"), f"fcmp uge {x.type} {{}}, {{}}", x, x.like(EXP_RANGE[x.type.scalar][0]))
+    least = EXP_RANGE[x.type.scalar][0]
+    sides = (x, x.like(least)) if x.negates is None else (x.like(-least), x.negates)
+    return x.function.emit(x.type.of("i1"), f"fcmp uge {x.type} {{}}, {{}}", *sides)
 
 
 def _flush(x: Value, result: Value) -> Value:
