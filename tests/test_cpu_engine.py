@@ -88,7 +88,8 @@ def test_the_code_that_prunes_needs_no_symbol_from_outside(target):
     single, double = (Vi(points).sqdist(Vj(points)) for points in (x.astype("f"), x))
     modules = [halving(4, target), descending_driver(target.lanes(4), target)]
     for reduce in (lambda: (-single).exp().sum(1), lambda: (-double.sqrt()).logsumexp(1), lambda: single.Kmin(40, 1)):
-        modules.append(Boxes(Kernel(parse(spec_of(reduce)), target)).print())
+        kernel = Kernel(parse(spec_of(reduce)), target)
+        modules += [kernel.print(), Boxes(kernel).print()]
     for module in modules:
         assert not undefined_symbols(jit.object_code(module))
 

@@ -47,7 +47,7 @@ def _analyse(reduction: Reduction) -> tuple[dict[Level, Keys], Evaluator]:
 
 
 def _entry(x: Array, index: tuple[int, ...]) -> Array:
-    return x[(*[k if size > 1 else 0 for k, size in zip(index[len(index) + 3 - x.ndim :], x.shape)], ...)]
+    return x[tuple(k if size > 1 else 0 for k, size in zip(index[len(index) + 3 - x.ndim :], x.shape))]
 
 
 @np.errstate(all="ignore")
