@@ -57,7 +57,11 @@ class Pass:
                 for node in layout.offsets
                 if node.args and node in inputs
             ],
-            *[f"a loop over features: {self._text(node)}" for node in walk(kernel.roots) if is_looped(node)],
+            *[
+                f"a loop over features: {self._text(node)}"
+                for node in walk(kernel.roots)
+                if is_looped(node, kernel.unrolled)
+            ],
         ]
         if self.is_pruned:
             lines.append("the points are sorted into boxes, and those that cannot matter are skipped")

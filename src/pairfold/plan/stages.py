@@ -2,6 +2,7 @@
 
 Narrow vectors are unrolled into scalars. Wide ones are recomputed, a component at a time, inside each loop
 that reads them. A loop ends where a wide vector is reduced to a scalar or must be stored whole.
+`unrolled` is the greatest width that counts as narrow.
 """
 
 from __future__ import annotations
@@ -32,19 +33,27 @@ _COSTS = {
 }
 
 
-def is_wide(node: Node) -> bool:
-    return node.width > UNROLL_WIDTH
+def is_wide(node: Node, unrolled: int = UNROLL_WIDTH) -> bool:
+    return node.width > unrolled
 
 
 def _products(contraction: Node) -> int:
     return math.prod(loop[0] for loop in contraction.attrs[0])
 
 
-def is_looped(node: Node) -> bool:
+def is_looped(node: Node, unrolled: int = UNROLL_WIDTH) -> bool:
     """Whether the node is computed by a stage of its own."""
     if node.op == "contract":
-        return is_wide(node) or _products(node) > _UNROLL_PRODUCTS
-    return is_wide(node.args[0]) if node.op in FOLDS else node.op == "assemble" and is_wide(node)
+        return is_wide(node, unrolled) or _products(node) > _UNROLL_PRODUCTS
+    if node.op in FOLDS:
+        return is_wide(node.args[0], unrolled)
+    return node.op == "assemble" and is_wide(node, unrolled)
+
+
+def least_unrolling(nodes: Sequence[Node]) -> int:
+    """The width that keeps in registers the short vectors that a loop could only build in memory."""
+    built = [node for node in nodes if node.op in ("assemble", "contract") and not is_looped(node)]
+    return max([x.width for node in built for x in (node, *node.args) if not is_wide(x)], default=1)
 
 
 class Cost(NamedTuple):
@@ -52,14 +61,14 @@ class Cost(NamedTuple):
     code: int  # instructions printed for one pair
 
 
-def cost(roots: Sequence[Node], is_given: Callable[[Node], bool]) -> Cost:
+def cost(roots: Sequence[Node], is_given: Callable[[Node], bool], unrolled: int = UNROLL_WIDTH) -> Cost:
     work = code = 0
     for node in walk(roots, stop=is_given):
         if not is_given(node):
             times = _products(node) if node.op == "contract" else node.args[0].width if node.op in FOLDS else node.width
             each = _COSTS.get(node.op, 1)
             work += each * times
-            code += each * (1 if is_wide(node) or is_looped(node) else times)
+            code += each * (1 if is_wide(node, unrolled) or is_looped(node, unrolled) else times)
     return Cost(work, code)
 
 
@@ -73,18 +82,25 @@ class Stage:
     contractions: list[Node] = field(default_factory=list)
 
 
-def _worth_storing(order: list[Node], roots: Sequence[Node], is_given: Callable[[Node], bool]) -> set[Node]:
+def _worth_storing(
+    order: list[Node], roots: Sequence[Node], is_given: Callable[[Node], bool], unrolled: int
+) -> set[Node]:
     """Wide values that are costly and read by several loops. Storing them keeps the work linear in the graph."""
     readers: dict[Node, set[Node | None]] = {root: {None} for root in roots}
     for node in reversed(order):
         if not is_given(node):
-            inherits = len(readers[node]) == 1 and is_wide(node) and not is_looped(node) and node.op != "extract"
+            inherits = (
+                len(readers[node]) == 1
+                and is_wide(node, unrolled)
+                and not is_looped(node, unrolled)
+                and node.op != "extract"
+            )
             for arg in node.args:
                 readers.setdefault(arg, set()).update(readers[node] if inherits else {node})
     stored: set[Node] = set()
     costs: dict[Node, int] = {}
     for node in order:
-        if is_wide(node) and not is_given(node) and not is_looped(node):
+        if is_wide(node, unrolled) and not is_given(node) and not is_looped(node, unrolled):
             costs[node] = _COSTS.get(node.op, 1) + sum(costs.get(arg, 0) for arg in set(node.args))
             if len(readers[node]) > 1 and costs[node] >= _WORTH_STORING:
                 stored.add(node)
@@ -92,15 +108,22 @@ def _worth_storing(order: list[Node], roots: Sequence[Node], is_given: Callable[
     return stored
 
 
-def stages(roots: Sequence[Node], is_given: Callable[[Node], bool], in_memory: Callable[[Node], bool]) -> list[Stage]:
+def stages(
+    roots: Sequence[Node],
+    is_given: Callable[[Node], bool],
+    in_memory: Callable[[Node], bool],
+    unrolled: int = UNROLL_WIDTH,
+) -> list[Stage]:
     """What must run before any component of the roots can be computed without a loop."""
     order = walk(roots, stop=is_given)
-    stored = _worth_storing(order, roots, is_given)
+    stored = _worth_storing(order, roots, is_given, unrolled)
     for node in order:
-        if node.op == "contract" and is_looped(node) and not is_given(node):
+        if node.op == "contract" and is_looped(node, unrolled) and not is_given(node):
             # A loop nest indexes its operands at run time.
             operands = [arg.args[0] if arg.op == "extract" and in_memory(arg.args[0]) else arg for arg in node.args]
-            stored.update(x for x in operands if not in_memory(x) and not (is_looped(x) and x.op not in FOLDS))
+            stored.update(
+                x for x in operands if not in_memory(x) and not (is_looped(x, unrolled) and x.op not in FOLDS)
+            )
     depth: dict[Node, int] = {}
     found: dict[tuple[int, int], Stage] = {}
 
@@ -109,7 +132,7 @@ def stages(roots: Sequence[Node], is_given: Callable[[Node], bool], in_memory: C
 
     for node in order:
         depth[node] = 0 if is_given(node) else max((depth[arg] for arg in node.args), default=0)
-        if is_looped(node) and not is_given(node):
+        if is_looped(node, unrolled) and not is_given(node):
             depth[node] += 1
             if node.op in FOLDS:
                 stage(node, node.args[0].width).folds.append(node)

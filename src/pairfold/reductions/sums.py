@@ -160,7 +160,7 @@ class ShiftedSum(Monoid):
         raised = (top, *[field * factor if k % 2 == 0 else field for k, field in enumerate(state[1:])])
 
         def absorb(state: State) -> State:
-            summands = self._summands(exp(score - state[0]), pair.terms)
+            summands = self._summands(exp_nonpositive(score - state[0]), pair.terms)
             return state[0], *_add_tile(state[1:], summands, tile)
 
         if score.width > 1:

@@ -12,8 +12,9 @@ from .ir import I64, POINTER, Type, Value
 from .listing import Listing
 from .target import Target
 
-# Set per function because LLVM otherwise splits 512-bit vectors on processors tuned for 256.
-_ATTRIBUTES = 'nounwind "min-legal-vector-width"="512" "prefer-vector-width"="512" "no-builtins"'
+# The widths stop LLVM from splitting 512-bit vectors on processors tuned for 256. Without a frame pointer it cannot
+# align the stack, and spilled vectors straddle cache lines.
+_ATTRIBUTES = 'nounwind "min-legal-vector-width"="512" "prefer-vector-width"="512" "no-builtins" "frame-pointer"="all"'
 # Windows code calls __chkstk to touch each page of a large stack frame. The size is in rax; only r10 and r11 change:
 # r10 = rsp + 8; r11 = rax; while r11 >= 4096: r10 -= 4096, read [r10], r11 -= 4096; r10 -= r11; read [r10]; ret.
 _PROBE = bytes.fromhex(

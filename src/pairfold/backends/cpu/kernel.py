@@ -11,7 +11,7 @@ from contextlib import AbstractContextManager
 from ...formula.node import DEPENDENCE, Kind, Node, placeholder, walk
 from ...plan.hoisting import Level, hoist, level
 from ...plan.simplify import simplify
-from ...plan.stages import cost, is_looped, is_wide
+from ...plan.stages import cost, is_looped, is_wide, least_unrolling
 from ...plan.tiles import RegisterTile
 from ...plan.worklist import Geometry
 from ...reductions.extrema import Smallest
@@ -25,6 +25,7 @@ from .selection import SelectionStates, live_lanes
 from .states import ONE_VECTOR, Block, MonoidStates, States, printable
 from .target import Target
 from .unreduced import CollectingStates, DenseStates
+from .winners import winners
 
 # Every function takes the frame first: the per-call values, followed by temporaries.
 SIGNATURES: dict[str, list[Type]] = {
@@ -46,29 +47,25 @@ _MOST_PANEL_ROWS = 2048
 _TILE_CODE, _INLINED_CODE = 900, 1500
 
 
-def choose_tile(roots: list[Node], axis: int, target: Target) -> RegisterTile:
+def choose_tile(nodes: list[Node], code: int, target: Target) -> RegisterTile:
     """Enough pairs to keep the arithmetic units busy and share loads, and few enough to stay in registers."""
-
-    def hoisted(node: Node) -> bool:
-        return level(node, axis) is not Level.PAIR
-
-    nodes = [node for node in walk(roots, stop=hoisted) if not hoisted(node)]
-    looped = any(is_wide(node) or is_looped(node) for node in [*nodes, *roots])
-    rows, columns = (2, target.registers // 4) if looped else (1, target.registers // 4)
-    code = cost(roots, hoisted).code + 10
-    while rows * columns > 1 and rows * columns * code > _TILE_CODE:
+    if any(is_wide(node) or is_looped(node) for node in nodes):
+        rows, columns = 2, target.registers // 4
+    else:  # a tall tile would waste lanes on few rows, and make a search visit more boxes
+        rows, columns = (2, 4) if target.vector_bytes < 64 else (1, 8)
+    while rows * columns > 1 and rows * columns * (code + 10) > _TILE_CODE:
         rows, columns = (rows, columns // 2) if columns > rows else (rows // 2, columns)
     return RegisterTile(rows, columns)
 
 
-def _states(reduction: Reduction, precision: Precision) -> States:
+def _states(reduction: Reduction, precision: Precision, unrolled: int) -> States:
     monoid = reduction.monoid
     if monoid is None:
         return DenseStates(reduction.terms, precision) if reduction.name == "dense" else CollectingStates(precision)
     return (
         SelectionStates(monoid, precision)
         if isinstance(monoid, Smallest)
-        else MonoidStates(monoid, precision, reduction)
+        else MonoidStates(monoid, precision, reduction, unrolled)
     )
 
 
@@ -80,26 +77,32 @@ class Kernel:
         self.precision = Precision(Type(real.scalar, target.lanes(real.itemsize)))
         self.target, self.reduction = target, reduction
         axis = reduction.axis
-        self.states = _states(reduction, self.precision)
         self.roots = printable(simplify(reduction.roots))
-        self.tile = choose_tile(self.roots, axis, target)
+        per_pair = [node for node in walk(self.roots, stop=self._is_hoisted) if not self._is_hoisted(node)]
+        # Even over 3 features, a loop is faster than unrolled code, whose values LLVM spills.
+        self.unrolled = least_unrolling(per_pair)
+        self.states = _states(reduction, self.precision, self.unrolled)
+        code = cost(self.roots, self._is_hoisted, self.unrolled).code
+        self.tile = choose_tile([*per_pair, *self.roots], code, target)
         # What is read or written for each pair is contiguous along the columns, so the lanes must run that way.
         self.written = self.states.slots if isinstance(self.states, DenseStates) else []
         self.by_pairs = bool(self.written) or any(x.op == "variable" and x.attrs[1] == 3 for x in walk(self.roots))
         self.index = placeholder(("index",), 1, Kind.INT, DEPENDENCE[axis])
+        self._tracks_places = reduction.name == "argmin" and self.roots[0].width == len(self.roots) == 1
         self._inside = placeholder(("inside",), 1, Kind.BOOL)
         self._steps = self._build_steps()
         slots = hoist([root for _, roots in self._steps for root in roots], axis)
         self.call = Layout(self.precision, slots[Level.CALL], lanes=1)
         self.rows = Layout(self.precision, slots[Level.ROW])
         self.columns = Layout(self.precision, [*slots[Level.COLUMN], *slots[Level.PAIR], *self.written])
-        self.cost = cost(
-            self.roots if self.by_pairs else self._steps[-1][1], lambda node: level(node, axis) is not Level.PAIR
-        )
+        self.cost = cost(self.roots if self.by_pairs else self._steps[-1][1], self._is_hoisted, self.unrolled)
         self.inlines_maths = self.cost.code <= _INLINED_CODE
         self._spare = aligned(self.call.size)
         self._temporaries = self._spare + aligned(self.states.spare_size(self.tile))
         self._all_temporaries: list[Layout] = []
+
+    def _is_hoisted(self, node: Node) -> bool:
+        return level(node, self.reduction.axis) is not Level.PAIR
 
     def _build_steps(self) -> list[tuple[RegisterTile, list[Node]]]:
         """The step for a full tile, for one column left over, and for a vector of columns against one row."""
@@ -111,7 +114,7 @@ class Kernel:
             return [(tile, self.states.step(pair, inside, tile))]
         full = dataclasses.replace(self.tile, ordered=present is None)
         tiles = [full, dataclasses.replace(full, columns=1)] if full.columns > 1 else [full]
-        steps = [(tile, self.states.step(pair, present, tile)) for tile in tiles]
+        steps = [(tile, self.roots if self._tracks_places else self.states.step(pair, present, tile)) for tile in tiles]
         return [*steps, (ONE_VECTOR, self.states.step(pair, inside, ONE_VECTOR))]
 
     @functools.cached_property
@@ -148,7 +151,7 @@ class Kernel:
         per_call = self.call.points(frame)
         if f.name == "prepare_call":
             per_call = {node: memory for node, memory in per_call.items() if not node.args}
-        lowering = Lowering(f, {**per_call, **given}, tile, frame, temporaries)
+        lowering = Lowering(f, {**per_call, **given}, tile, frame, temporaries, self.unrolled)
         lowering.inline_maths = self.inlines_maths and f.name.startswith(("sweep", "merge"))
         return lowering
 
@@ -174,13 +177,16 @@ class Kernel:
         self._print_sweep_columns(functions["sweep_columns"])
         return module
 
+    def _merge(self, f: Function, state: Value, other: Value) -> None:
+        f.run(f.module.functions["merge"], f.arguments[0], state, other, 0, self.precision.lanes)
+
     def _block(self, f: Function, rows: int, live: Value) -> AbstractContextManager[Block]:
-        frame, _, states, *_ = f.arguments
-
-        def merge(state: Value, other: Value) -> None:
-            f.run(f.module.functions["merge"], frame, state, other, 0, self.precision.lanes)
-
-        return self.states.block(functools.partial(self._lower, f), states, rows, frame + self._spare, live, merge)
+        frame, _, states, column_tiles, *_ = f.arguments
+        spare, merge = frame + self._spare, functools.partial(self._merge, f)
+        if self._tracks_places and f.name == "sweep_rows":
+            indices = functools.partial(self.columns.gather, self.index, column_tiles)
+            return winners(self.states.layout, states, rows, spare, indices, merge)
+        return self.states.block(functools.partial(self._lower, f), states, rows, spare, live, merge)
 
     def _print_sweep_rows(self, f: Function) -> None:
         _, row_tiles, _, column_tiles, count, live = f.arguments

@@ -14,7 +14,7 @@ import numpy as np
 
 from ...formula.node import ON_STATE, Kind, Node, walk
 from ...formula.vectors import Piece, pieces_of
-from ...plan.stages import FOLDS, UNROLL_WIDTH, Stage, is_wide, stages
+from ...plan.stages import FOLDS, Stage, stages
 from ...plan.tiles import RegisterTile
 from .builder import Function, Variable
 from .ir import Value, fma, greater, lesser, select
@@ -96,10 +96,16 @@ class Lowering:
     """Prints the code for nodes into a function. `given` says where the leaves and the hoisted values are."""
 
     def __init__(
-        self, function: Function, given: Mapping[Node, Storage], tile: RegisterTile, frame: Value, temporaries: Layout
+        self,
+        function: Function,
+        given: Mapping[Node, Storage],
+        tile: RegisterTile,
+        frame: Value,
+        temporaries: Layout,
+        unrolled: int,
     ) -> None:
         self.function, self.tile, self.precision = function, tile, temporaries.precision
-        self.inline_maths = True
+        self.unrolled, self.inline_maths = unrolled, True
         function.listing.wave_columns = max(_WAVE // tile.rows, 1)
         self._frame, self._temporaries = frame, temporaries
         self._storage = dict(given)
@@ -119,7 +125,7 @@ class Lowering:
     def components(self, width: int, roots: Sequence[Node], carried: Sequence[Variable] = ()) -> Iterator[Value]:
         """A loop over the components of prepared roots, in which `current` reads them."""
         for node in roots:
-            if 1 < node.width <= UNROLL_WIDTH and node not in self._storage:  # only memory takes a run-time index
+            if 1 < node.width <= self.unrolled and node not in self._storage:  # only memory takes a run-time index
                 self._run(Stage(node.width, stores=[(node, Piece(node, 0, 1))]))
         self._settle_scalars(roots)
         if width == 1:
@@ -140,7 +146,7 @@ class Lowering:
 
     def prepare(self, roots: Sequence[Node]) -> None:
         """Run the loops that the roots depend on."""
-        for stage in stages(roots, self._is_ready, lambda node: isinstance(self._storage.get(node), Memory)):
+        for stage in stages(roots, self._is_ready, self._in_memory, self.unrolled):
             for node in stage.contractions:
                 self._contract(node)
             if stage.width:
@@ -149,8 +155,10 @@ class Lowering:
     def assign(self, assignments: Sequence[tuple[Storage, Node]]) -> None:
         """Write nodes to storage, as if all at once: a node may read what another one overwrites."""
         self.prepare([node for _, node in assignments])
-        narrow = [(to, k, self.component(x, k)) for to, x in assignments if not is_wide(x) for k in range(x.width)]
-        for width in dict.fromkeys(node.width for _, node in assignments if is_wide(node)):
+        narrow = [
+            (to, k, self.component(x, k)) for to, x in assignments if not self._is_wide(x) for k in range(x.width)
+        ]
+        for width in dict.fromkeys(node.width for _, node in assignments if self._is_wide(node)):
             group = [(to, node) for to, node in assignments if node.width == width]
             with self.components(width, [node for _, node in group]) as index:
                 for to, value in [(to, self.current(node)) for to, node in group]:
@@ -163,6 +171,12 @@ class Lowering:
 
     def _is_given(self, node: Node) -> bool:
         return node in self._storage
+
+    def _in_memory(self, node: Node) -> bool:
+        return isinstance(self._storage.get(node), Memory)
+
+    def _is_wide(self, node: Node) -> bool:
+        return node.width > self.unrolled
 
     def _is_ready(self, node: Node) -> bool:
         return node in self._storage or (node.width == 1 and (node, 0, 0) in self._values)
@@ -283,11 +297,11 @@ class Lowering:
         for node, _ in stage.stores:
             if node not in homes and node not in self._storage:
                 homes[node] = self._temporary(node)
-                if node.op == "assemble" and is_wide(node) and sum(arg.width for arg in node.args) < node.width:
+                if node.op == "assemble" and self._is_wide(node) and sum(arg.width for arg in node.args) < node.width:
                     with f.loop(0, node.width) as index:
                         homes[node].write(index, self._filled(node, 0))
         stores = [(homes[node] if node in homes else self._storage[node], piece) for node, piece in stage.stores]
-        if stage.width <= UNROLL_WIDTH:
+        if stage.width <= self.unrolled:
             for home, piece in stores:
                 for k, place in enumerate(piece.places):
                     home.write(place, self.component(piece.value, k))

@@ -36,6 +36,13 @@ def aligned(size: int) -> int:
     return -(-size // 64) * 64
 
 
+def _gather(type: Type, start: Value, offsets: Value) -> Value:
+    f = start.function
+    pointers = f.emit(type.of("ptr"), f"getelementptr i8, ptr {{}}, {offsets.type} {{}}", start, offsets)
+    name, everywhere = f"llvm.masked.gather.{type.suffix}.v{type.lanes}p0", f.constant(type.of("i1"), 1)
+    return f.call_external(name, type, pointers, f.constant(I32, 1), everywhere, f.constant(type, 0))
+
+
 class Layout:
     """The byte offsets of some values in a tile."""
 
@@ -75,6 +82,12 @@ class Layout:
             memories[node] = self._memory(node, tile, lane, cells, True)
         return memories
 
+    def gather(self, node: Node, tiles: Value, points: Value) -> Value:
+        """A value of width 1 at a different point for each lane."""
+        stored = self.precision.stored(node.kind)
+        offsets = points // self.lanes * self.size + points % self.lanes * stored.itemsize
+        return _gather(stored, tiles + self.offsets[node], offsets)
+
     def _memory(self, node: Node, tile: Value, lane: Value | None, cells: list[list[int]], repeated: bool) -> Memory:
         start = tile if lane is None else tile + lane * self.precision.stored(node.kind).itemsize
         cells = [[self.offsets[node] + cell for cell in row] for row in cells]
@@ -112,16 +125,8 @@ class Memory:
 
     def gather(self, indices: Value) -> Value:
         """A different component for each lane, from a per-call value."""
-        f, stored = self.start.function, self.precision.stored(self.kind)
-        pointers = f.emit(
-            indices.type.of("ptr"),
-            f"getelementptr {stored.scalar}, ptr {{}}, {indices.type} {{}}",
-            self._addresses(0),
-            indices,
-        )
-        everywhere = f.constant(stored.of("i1"), 1)
-        name = f"llvm.masked.gather.{stored.suffix}.v{stored.lanes}p0"
-        value = f.call_external(name, stored, pointers, f.constant(I32, 1), everywhere, f.constant(stored, 0))
+        stored = self.precision.stored(self.kind)
+        value = _gather(stored, self._addresses(0), indices * stored.itemsize)
         return value > 0 if self.kind is Kind.BOOL else value
 
     def write(self, index: Value | int, value: Value) -> None:

@@ -59,8 +59,8 @@ class States(Protocol):
 class MonoidStates:
     """A block's narrow fields live in registers and its wide ones in memory; it ends by merging into the row's."""
 
-    def __init__(self, monoid: Monoid, precision: Precision, reduction: Reduction) -> None:
-        self.monoid, self.compensated = monoid, reduction.compensated
+    def __init__(self, monoid: Monoid, precision: Precision, reduction: Reduction, unrolled: int) -> None:
+        self.monoid, self.compensated, self._unrolled = monoid, reduction.compensated, unrolled
         self.fields, self.others = monoid.fields("state"), monoid.fields("other")
         self.layout = Layout(precision, self.fields)
         self.size = self.layout.size
@@ -103,7 +103,7 @@ class MonoidStates:
                 for _ in range(field.width)
             ]
             for field in self.fields
-            if not is_wide(field)
+            if not is_wide(field, self._unrolled)
         }
         homes: dict[Node, Storage] = {
             x: Registers(variables[x]) if x in variables else in_memory[x] for x in self.fields

@@ -10,28 +10,29 @@ from .coefficients import EXP, EXP_MONIC, EXP_RANGE, EXP_STEPS, EXPM1, LN2
 from .floats import bits, layout, polynomial
 
 _SATURATED = 40  # exp(-40) vanishes beside 1 in either type
+_LONG_POLYNOMIAL = 8  # from here on, even and odd terms make two chains, which is worth one more multiplication
 
 
 def exp(x: Value) -> Value:
     if avx512.applies(x):
         return _exp_by_table(x)
     rounded, _, r = _reduce(x)
-    result = _add_to_exponent(polynomial(r, (1, *EXP[x.type.scalar])), rounded)
+    result = _add_to_exponent(_exp_near_zero(r), rounded)
     return _flush(x, _overflow(x, result))
 
 
 def exp_nonpositive(x: Value) -> Value:
-    """exp(x) for x <= 0 or NaN."""
+    """exp(x) for x <= 0, +inf or NaN."""
     if avx512.applies(x):
         return _exp_by_table(x)
-    rounded, _, r = _reduce(x)
-    return _scale_down(x, polynomial(r, (1, *EXP[x.type.scalar])), rounded)
+    rounded, _, r = _reduce(x, nonpositive=True)
+    return _flush(x, _add_to_exponent(_exp_near_zero(r), rounded))
 
 
 def precise_exp_nonpositive(x: Value) -> Value:
     """`exp_nonpositive` to about 1 ulp, for functions that add errors of their own."""
-    rounded, _, r = _reduce(x)
-    return _scale_down(x, _expm1_near_zero(r) + 1, rounded)
+    rounded, _, r = _reduce(x, nonpositive=True)
+    return _flush(x, _add_to_exponent(_expm1_near_zero(r) + 1, rounded))
 
 
 def exp_of_sum(high: Value, low: Value) -> Value:
@@ -68,13 +69,23 @@ def _exp_by_table(x: Value) -> Value:
     return avx512.scale(monic * avx512.lookup(steps, rounded), n, keep=_survives(x))
 
 
-def _reduce(x: Value, steps: int = 1) -> tuple[Value, Value, Value]:
+def _reduce(x: Value, steps: int = 1, nonpositive: bool = False) -> tuple[Value, Value, Value]:
     """(rounded, n, r) with x = n ln 2 + r. The low bits of `rounded` hold the integer n * steps."""
     rounder = layout(x).rounder / steps
     rounded = fma(x, log2(e), rounder)
+    if nonpositive:  # n becomes 0 for +inf, and for a NaN, whose payload would otherwise reach the exponent
+        rounded = lesser(rounded, rounder)
     n = rounded - rounder
     high, low = LN2[x.type.scalar]
     return rounded, n, fma(n, -low, fma(n, -high, x))
+
+
+def _exp_near_zero(r: Value) -> Value:
+    linear, *higher = EXP[r.type.scalar]
+    if len(higher) < _LONG_POLYNOMIAL:
+        return polynomial(r, (1, linear, *higher))
+    square = r * r
+    return polynomial(r, (1, linear, *[polynomial(square, higher[parity::2]) for parity in (0, 1)]))
 
 
 def _expm1_near_zero(r: Value) -> Value:
@@ -88,11 +99,6 @@ def _add_to_exponent(x: Value, rounded: Value) -> Value:
 
 def _power_of_two(rounded: Value, times: float = 1) -> Value:
     return _add_to_exponent(rounded.like(times), rounded)
-
-
-def _scale_down(x: Value, near_one: Value, rounded: Value) -> Value:
-    # `lesser` makes n zero for a NaN, whose payload would otherwise reach the exponent.
-    return _flush(x, _add_to_exponent(near_one, lesser(rounded, layout(x).rounder)))
 
 
 def _survives(x: Value) -> Value:

@@ -83,7 +83,8 @@ class Boxes:
             **self.root.points(root),
             self._share: Registers([f.variable(share.load(Type("double")).convert(real.scalar).splat(real.lanes))]),
         }
-        lowering, roots = Lowering(f, given, RegisterTile(rows, 2), frame, self.temporaries), self._verdict()
+        lowering = Lowering(f, given, RegisterTile(rows, 2), frame, self.temporaries, kernel.unrolled)
+        roots = self._verdict()
         lowering.inline_maths = kernel.inlines_maths
         lowering.prepare(roots)
         alive = live_lanes(live, rows, real.lanes)
