@@ -63,22 +63,26 @@ def _numba_loops(is_softmin, workload, arrays):
 
     dimension, real = workload.dimension, np.dtype(workload.dtype).type
 
-    @numba.njit(parallel=True, fastmath=True)
+    @numba.njit(fastmath=True)
+    def row(point, y, b):
+        top, total = real(-1e30), real(0)
+        for j in range(len(y)):
+            d = real(0)
+            for k in range(dimension):
+                d += (point[k] - y[j, k]) * (point[k] - y[j, k])
+            if not is_softmin:
+                total += math.exp(-d) * b[j, 0]
+            elif (score := b[j, 0] - real(20) * d) > top:
+                top, total = score, total * math.exp(top - score) + real(1)
+            else:
+                total += math.exp(score - top)
+        return top + math.log(total) if is_softmin else total
+
+    @numba.njit(parallel=True)
     def loops(x, y, b):
         result = np.empty((len(x), 1), x.dtype)
         for i in numba.prange(len(x)):
-            top, total = real(-1e30), real(0)
-            for j in range(len(y)):
-                d = real(0)
-                for k in range(dimension):
-                    d += (x[i, k] - y[j, k]) * (x[i, k] - y[j, k])
-                if not is_softmin:
-                    total += math.exp(-d) * b[j, 0]
-                elif (score := b[j, 0] - real(20) * d) > top:
-                    top, total = score, total * math.exp(top - score) + real(1)
-                else:
-                    total += math.exp(score - top)
-            result[i, 0] = top + math.log(total) if is_softmin else total
+            result[i, 0] = row(x[i], y, b)
         return result
 
     return [lambda: loops(*arrays)]

@@ -1,6 +1,5 @@
 """The targets that tests run on and compile for."""
 
-import dataclasses
 import struct
 
 from pairfold.backends.cpu.target import Target, host
@@ -23,7 +22,7 @@ def runnable(floats):
         return Target(here.triple, "x86-64", "", 16)
     if here.is_x86 and floats == 8 and here.has("avx2") and here.has("fma"):
         return Target(here.triple, "haswell", AVX2, 32)
-    return dataclasses.replace(here, vector_bytes=4 * floats)
+    return here._replace(vector_bytes=4 * floats)
 
 
 def undefined_symbols(code):

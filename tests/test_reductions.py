@@ -7,7 +7,7 @@ import pytest
 import scipy.special
 from formulas import assert_close, sqdist
 
-from pairfold.numpy import LazyTensor, Vi, Vj
+from pairfold.numpy import LazyTensor, Vi, Vj, take
 
 BACKENDS = pytest.mark.parametrize("backend", ["CPU", "reference"])
 
@@ -65,6 +65,20 @@ def test_more_neighbours_than_points_are_padded_with_a_warning(count, backend):
         values, indices = row(3, np.nan, np.inf, 1).Kmin_argKmin(count, 1, backend=backend)
     np.testing.assert_array_equal(values, [[1, 3, np.inf, np.nan] + [np.inf] * (count - 4)])
     np.testing.assert_array_equal(indices, [[3, 0, 2, 1] + [0] * (count - 4)])
+
+
+@pytest.mark.parametrize("floats", [4, 8, 16])
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_argmin_takes_the_first_tie_or_nan_in_any_block(dtype, floats, use_lanes, rng):
+    use_lanes(floats)
+    choices = np.array([np.nan, -np.nan, -np.inf, -1, -0.0, 0.0, 2], dtype)
+    table = np.full((70, 601), np.inf, dtype)
+    for terms in table[1:]:
+        terms[rng.integers(601, size=3)] = rng.choice(choices, 3)
+    i, j = (Vi(table[:, :1]) * Vj(table[:1].T)).indices()
+    values, indices = take(table, (i, j)).min_argmin(1)
+    np.testing.assert_array_equal(indices[:, 0], table.argmin(1))
+    np.testing.assert_array_equal(values[:, 0], table.min(1))
 
 
 def test_two_nearest_of_one_wide_query(rng):

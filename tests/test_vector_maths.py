@@ -273,6 +273,7 @@ def test_exact_values(dtype, width):
     assert at("tanh", [np.inf, -30]) == at("erf", [np.inf, -7]) == [1, -1]
     assert at("log", [1]) == at("acos", [1]) == [0]
     assert at("expm1", [-np.inf]) == [-1]
+    assert at("exp_nonpositive", [-np.inf, np.inf]) == [0, np.inf]
     assert at("sigmoid", [-np.inf, 0, np.inf]) == [0, 0.5, 1]
     assert at("rsqrt", [1, 4, 0.25]) == [1, 0.5, 2]
     assert at("sqrt", np.arange(4096) ** 2) == list(range(4096))

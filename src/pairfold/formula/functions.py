@@ -129,7 +129,7 @@ def erf(xp: Any, x: Any) -> Any:
 
 @elementwise(lambda d, out, x: d * out, composite=True)
 def exp_nonpositive(x: Node) -> Node:
-    """eˣ where x is known not to be positive, so that a back end may skip its overflow check."""
+    """eˣ where x is known not to be positive unless it is infinite, so that a back end may skip its overflow check."""
     return exp(x)
 
 

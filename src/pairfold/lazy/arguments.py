@@ -84,5 +84,5 @@ def make_spec(flat: Flat, engine: str, axis: int, ranks: int, precision: str, op
     text += ", 'ranged': True" if options.ranges is not None else ""
     text += f", 'tol': {options.tol}" if options.tol else ""
     text += f", 'prune': '{'always' if options.prune else 'never'}'" if options.prune is not None else ""
-    roots = " ".join([str(root) for root in flat.roots])
+    roots = " ".join(map(str, flat.roots))
     return "\n".join([SPEC_VERSION, *flat.lines, engine + ";{" + text + "};" + roots])

@@ -19,6 +19,14 @@ if TYPE_CHECKING:
 Symbol = tuple[int, int, int]  # (position among the call's arguments, width, category)
 _ROLES = ("indexed by i", "indexed by j", "a parameter", "indexed by i and j")
 _MOST_DESCRIBED = 4
+_MAKES_COMPLEX = ("real2complex", "imag2complex", "exp1j")
+# For each dtype: its kind, whether it is complex, and the dtype of its real part.
+_READINGS = {
+    strength + name: (kind, name in REAL_PART, strength + REAL_PART.get(name, name))
+    for kind, names in (("float", [*FLOATS, *REAL_PART]), ("int", INTEGERS), ("bool", ["bool"]))
+    for name in names
+    for strength in ("", WEAK)
+}
 _ACCEPTED = "an array, a number, a list of numbers, or (position, width, category) for a symbolic variable"
 
 
@@ -95,7 +103,7 @@ class LazyCore:
         """
         if isinstance(x, tuple):
             return cls._symbol(x, axis, is_complex or cls.is_complex)
-        if _is_number(x) or isinstance(x, list):
+        if isinstance(x, list) or (not getattr(x, "ndim", 0) and _is_number(x)):
             if axis not in (None, 2) and not isinstance(x, int):
                 raise ValueError(f"a number or a list is a parameter, so axis must be None or 2, not {axis}")
             made = cls._vector(x) if isinstance(x, list) else cls._number(x)
@@ -158,18 +166,17 @@ class LazyCore:
         shape, dtype = array.shape, cls._library.dtype_of(array)
         if category is None:
             category = 3 if stored and shape[-3] != 1 and shape[-2] != 1 else _category(shape, axis)
-        plain = dtype.lstrip(WEAK)
-        is_complex = plain in REAL_PART
-        kind = "float" if is_complex or plain in FLOATS else "int" if plain in INTEGERS else plain
-        if kind not in ("float", "int", "bool"):
+        if dtype not in _READINGS:
             raise ValueError(
-                f"cannot compute with the dtype {plain} (shape {tuple(shape)}); convert it to float32 or float64"
+                f"cannot compute with the dtype {dtype.lstrip(WEAK)} (shape {tuple(shape)}); "
+                "convert it to float32 or float64"
             )
+        kind, is_complex, real_dtype = _READINGS[dtype]
         width = (operator.index(shape[-1]) if len(shape) else 1) * (2 if is_complex else 1)
         if width == 0:
             raise ShapeError(f"an array of shape {tuple(shape)} has no features; its last axis must be 1 or more")
         self = cls._blank(Term(ARRAY, (), (array, category, width, kind)), width, kind, is_complex, category)
-        self._dtype = dtype.replace(plain, REAL_PART[plain]) if is_complex else dtype
+        self._dtype = real_dtype
         if category in (0, 3):
             self.ni = shape[0 if len(shape) == 2 else -3]
         if category in (1, 3):
@@ -209,22 +216,33 @@ class LazyCore:
 
     def _apply(self, name: str, *operands: Any, attributes: tuple[Any, ...] = ()) -> Self:
         """The registered operation `name`, with its complex meaning if an operand is complex."""
+        real_class = self._library.real_class
+        for x in operands:
+            if type(x) is not real_class:
+                return self._apply_mixed(name, operands, attributes)
+        return self._apply_real(name, operands, attributes, name in _MAKES_COMPLEX)
+
+    def _apply_mixed(self, name: str, operands: Sequence[Any], attributes: tuple[Any, ...]) -> Self:
         exact = self._kind == "int"
         lazies = [self._operand(x, exact) for x in operands]
         for x in lazies:
             if x.is_complex:
                 return x._apply_complex(name, lazies, attributes)
-        return self._apply_real(name, lazies, attributes, name in ("real2complex", "imag2complex", "exp1j"))
+        return self._apply_real(name, lazies, attributes, name in _MAKES_COMPLEX)
 
     def _apply_complex(self, name: str, operands: list[Self], attributes: tuple[Any, ...]) -> Self:
         raise NotImplementedError
 
     def _apply_real(self, name: str, operands: Sequence[Self], attributes: tuple[Any, ...], is_complex: bool) -> Self:
+        types, terms = [], []
+        for x in operands:
+            types.append((x._width, x._kind))
+            terms.append(x._term)
         try:
-            head, width, kind = signature(name, tuple([(x._width, x._kind) for x in operands]), attributes)
+            head, width, kind = signature(name, tuple(types), attributes)
         except ValueError as error:
             raise type(error)(f"{error}.{describe(operands)}") from None
-        result = self._blank(Term(head, tuple([x._term for x in operands])), width, kind, is_complex)
+        result = self._blank(Term(head, tuple(terms)), width, kind, is_complex)
         result._inherit(operands)
         if kind == "bool" and result._dtype in INTEGERS:
             result._dtype = "bool"  # comparing labels must not promote the formula that uses the outcome
@@ -244,7 +262,7 @@ class LazyCore:
                     raise ShapeError(f"cannot combine {self.nj} and {x.nj} points along j.{describe(operands)}")
                 self.nj = x.nj
             if x._dtype != self._dtype:
-                self._dtype = self._library.promote(self._dtype, x._dtype)
+                self._dtype = x._dtype if self._dtype is None else self._library.promote(self._dtype, x._dtype)
             if x.batchdims is not None or x.symbolic_variables or x.ranges is not None or x.backend is not None:
                 self._inherit_settings(x, operands)
             if x._mask is not None and x._mask is not self._mask:

@@ -146,7 +146,7 @@ def execute(x: LazyCore, request: Request, flat: Flat, arrays: list[Array], dtyp
             result = library.where(result == library.nowhere(), 0, result)
         rows = () if both else (result.shape[-3 if axis else -2],)
         features = (ranks, x._width) if ranks and x._width > 1 else (result.shape[-1],)
-        results.append(result.reshape(*result.shape[:-3], *rows, *features))
+        results.append(result.reshape((*result.shape[:-3], *rows, *features)))
     if len(results) > 1:
         return tuple(results)
     return results[0] if options.out is None else _write_out(library, options.out, results[0])

@@ -91,6 +91,8 @@ class GenericLazyTensor(LazyMatrix):
 
     def _reduced_axis(self, axis: Any) -> int:
         batch = self.nbatchdims
+        if type(axis) is int and (position := axis + 3 if axis < 0 else axis - batch) in (0, 1):
+            return position
         entries = axis if isinstance(axis, (tuple, list)) else () if axis is None else (axis,)
         positions = [integer("axis", entry) for entry in entries]
         positions = sorted([position + 3 if position < 0 else position - batch for position in positions])

@@ -6,6 +6,7 @@ Terms are plain records that are never interned, so that PyTorch's compiler can 
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -39,8 +40,8 @@ class Leaf(NamedTuple):
 class Flat(NamedTuple):
     """The node lines of a spec. Its variables are the leaves, then the floats and the integers if there are any."""
 
-    lines: list[str]
-    roots: list[int]
+    lines: tuple[str, ...]
+    roots: tuple[int, ...]
     leaves: list[Leaf]
     floats: list[float]
     integers: list[int]
@@ -53,48 +54,86 @@ def swapped(category: int) -> int:
 
 
 def flatten(roots: Sequence[Term], unused: Sequence[Term] = (), mask: Term | None = None) -> Flat:
+    """A formula that is rebuilt at each call pays only for this walk; its lines come from a cache."""
     roots = roots if mask is None else [*roots, mask]
-    lines = [_UNUSED_LINE, _UNUSED_LINE]  # the vectors of floats and of integers, whose lengths come last
-    leaves: list[Leaf] = []
-    floats: list[float] = []
-    integers: list[int] = []
-    numbered: tuple[dict[Term, int], dict[Term, int]] = ({}, {})  # upright, and transposed
-    symbols: dict[tuple[int, int, int], int] = {}
-    stack = [(root, 0) for root in [*roots, *unused][::-1]]
-    while stack:
-        term, flipped = stack[-1]
-        done, head = numbered[flipped], term.head
-        if term not in done:
-            inner = 1 - flipped if head == TRANSPOSE else flipped
-            known = numbered[inner]
-            waiting = [(arg, inner) for arg in term.args[::-1] if arg not in known]
-            if waiting:
-                stack.extend(waiting)
-                continue
-            done[term] = len(lines)
-            if head == TRANSPOSE:
-                done[term] = known[term.args[0]]
-            elif head in (FLOAT, INTEGER):
-                numbers: list[Any] = floats if head == FLOAT else integers
-                lines.append(f"element;({len(numbers)},);{0 if head == FLOAT else 1}")
-                numbers.append(term.data)
-            elif head in (ARRAY, SYMBOL):
-                source, category, width, kind = term.data
-                category = swapped(category) if flipped else category
-                if head == SYMBOL:
-                    done[term] = symbols.setdefault((source, category, width), len(lines))
-                if done[term] == len(lines):
-                    lines.append(f"variable;({len(leaves)}, {category}, {width}, '{kind}');")
-                    leaves.append(Leaf(term, category, flipped == 1))
+    terms = [*roots, *unused]
+    starts, place = len(terms), 0
+    places: dict[Term, int] = {}
+    structure: list[Any] = []
+    while place < len(terms):
+        term = terms[place]
+        if term in places:
+            structure.append(places[term])
+        else:
+            places[term], head = place, term.head
+            if head == ARRAY:
+                structure.append((head, 0, None, *term.data[1:]))
+            elif head == SYMBOL:
+                structure.append((head, 0, *term.data))
             else:
-                lines.append(head + " ".join([str(known[arg]) for arg in term.args]))
-        stack.pop()
+                structure.append((head, len(term.args)))
+                terms.extend(term.args)
+        place += 1
+    lines, numbers, leaves, floats, integers = outline(tuple(structure), len(roots), starts)
+    return Flat(
+        lines,
+        numbers,
+        [Leaf(terms[k], category, flipped) for k, category, flipped in leaves],
+        [terms[k].data for k in floats] if floats else [],
+        [terms[k].data for k in integers] if integers else [],
+        mask is not None,
+    )
+
+
+def outline(structure: tuple[Any, ...], roots: int, starts: int) -> tuple[Any, ...]:
+    """The first five fields of a Flat, with places in `structure` for its terms and numbers.
+
+    `structure` lists terms breadth first, from `starts` of them that begin with the roots.
+    An entry is (head, number of arguments, a variable's description...), or the place of an earlier, identical term.
+    """
+    return _outline(structure, roots, starts)
+
+
+@functools.lru_cache(maxsize=256)
+def _outline(structure: tuple[Any, ...], roots: int, starts: int) -> tuple[Any, ...]:
+    first = [entry if isinstance(entry, int) else place for place, entry in enumerate(structure)]
+    ends = list(itertools.accumulate([0 if isinstance(x, int) else x[1] for x in structure], initial=starts))
+    lines = [_UNUSED_LINE, _UNUSED_LINE]  # the vectors of floats and of integers, whose lengths come last
+    leaves: list[tuple[int, int, bool]] = []
+    numbers: dict[str, list[int]] = {FLOAT: [], INTEGER: []}
+    done: dict[tuple[int, bool], int] = {}  # the line of a term, upright or transposed
+    symbols: dict[tuple[int, int, int], int] = {}
+    stack = [(place, False) for place in reversed(first[:starts])]
+    while stack:
+        place, flipped = key = stack.pop()
+        if key in done:
+            continue
+        head, _, *description = structure[place]
+        args = [(arg, flipped != (head == TRANSPOSE)) for arg in first[ends[place] : ends[place + 1]]]
+        if waiting := [arg for arg in args if arg not in done]:
+            stack += [key, *reversed(waiting)]
+            continue
+        done[key] = done[args[0]] if head == TRANSPOSE else len(lines)
+        if head in numbers:
+            lines.append(f"element;({len(numbers[head])},);{0 if head == FLOAT else 1}")
+            numbers[head].append(place)
+        elif description:
+            position, category, width, kind = description
+            category = swapped(category) if flipped else category
+            if head == SYMBOL:
+                done[key] = symbols.setdefault((position, category, width), len(lines))
+            if done[key] == len(lines):
+                lines.append(f"variable;({len(leaves)}, {category}, {width}, '{kind}');")
+                leaves.append((place, category, flipped))
+        elif head != TRANSPOSE:
+            lines.append(head + " ".join([str(done[arg]) for arg in args]))
     require_nodes(len(lines))
+    floats, integers = map(tuple, numbers.values())
     if floats:
         lines[0] = f"variable;({len(leaves)}, 2, {len(floats)}, 'float');"
     if integers:
-        lines[1] = f"variable;({len(leaves) + (1 if floats else 0)}, 2, {len(integers)}, 'int');"
-    return Flat(lines, [numbered[0][root] for root in roots], leaves, floats, integers, mask is not None)
+        lines[1] = f"variable;({len(leaves) + bool(floats)}, 2, {len(integers)}, 'int');"
+    return tuple(lines), tuple(done[place, False] for place in first[:roots]), tuple(leaves), floats, integers
 
 
 @functools.lru_cache(maxsize=4096)

@@ -13,7 +13,7 @@ from . import autograd
 
 # These build graphs, which the compiler must not trace; their results depend on their arguments alone.
 # This is what torch.compiler.assume_constant_result does, without the second that importing Dynamo takes.
-for _function in (term.signature, selecting.pairs_spec, selecting.indices_spec, execution.product_specs):
+for _function in (term.signature, term.outline, selecting.pairs_spec, selecting.indices_spec, execution.product_specs):
     _function._dynamo_marked_constant = True  # type: ignore[union-attr]
 
 _NAMES = {dtype: str(dtype).removeprefix("torch.") for dtype in vars(torch).values() if isinstance(dtype, torch.dtype)}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
 import math
 from array import array
@@ -30,13 +31,16 @@ Description = tuple[tuple[int, ...], tuple[int, ...], "np.dtype[Any]"]
 
 # In instructions: what is worth waking a thread for, and what could keep Ctrl-C waiting.
 _WORK_FOR_A_THREAD, _LONG_WORK = 400_000, 100_000_000
+_USUAL_DTYPES = {np.dtype(np.float32), np.dtype(np.float64)}
+_pointer_at, _HEADER_BYTES = ctypes.c_size_t.from_address, object.__basicsize__
 _CANCELLED, _FINISHED, _PARTIALS, _ARRIVALS = map(
     JOB_FIELDS.index, ("cancelled", "finished_items", "partials", "arrivals")
 )
 
 
 def address(x: Array) -> int:
-    return x.__array_interface__["data"][0]  # type: ignore[no-any-return]
+    """NumPy's C ABI puts the data pointer right after the object's header. Its Python routes take ten times as long."""
+    return _pointer_at(id(x) + _HEADER_BYTES).value
 
 
 def allocate_scratch(size: int) -> tuple[Array, int]:
@@ -130,7 +134,7 @@ class Launch:
                     steps = [stride if size != 1 else 0 for size, stride in zip(shape, strides)][::-1]
                     stride, along_j, along_i, *batch = steps + [0] * (len(self.batch) + 3 - len(shape))
                     stored = kernel.precision.stored(node.kind)
-                    pack = compiled_packer(_storage(dtype), stored.scalar, stored.lanes, self.target)
+                    pack = compiled_packer(_storage(dtype), stored.scalar, layout.lanes, self.target)
                     along_rows, along_columns = (along_i, along_j) if kernel.reduction.axis else (along_j, along_i)
                     along = (0, along_rows) if side == "row" else (along_rows, along_columns)
                     records.append([index, pack, *along, stride, node.width, offset, layout.stride(node.kind), *batch])
@@ -207,8 +211,9 @@ class Launch:
 
 
 @functools.lru_cache(maxsize=CACHED_KERNELS)
-def _dense_launch(spec: str, inputs: tuple[Description, ...], threads: int, target: Target) -> Launch:
-    return Launch(spec, inputs, None, threads, target)
+def _dense_launches(spec: str, inputs: tuple[Description, ...], target: Target) -> dict[int | None, Launch]:
+    """By the number of threads; under None, one that is too small to share, so that nobody need count them."""
+    return {}
 
 
 def _readable(x: Array) -> Array:
@@ -219,7 +224,7 @@ def _readable(x: Array) -> Array:
 
 
 def readable(inputs: Sequence[Array]) -> list[Array]:
-    return [x if x.dtype.char in "fd" and x.dtype.isnative else _readable(x) for x in inputs]
+    return [x if x.dtype in _USUAL_DTYPES else _readable(x) for x in inputs]
 
 
 def describe(inputs: Sequence[Array]) -> tuple[Description, ...]:
@@ -228,11 +233,17 @@ def describe(inputs: Sequence[Array]) -> tuple[Description, ...]:
 
 def prepare(spec: str, inputs: Sequence[Array], mask: BlockMask | None) -> Launch:
     """The launch that visits every pair of the mask."""
-    if mask is None:
-        return _dense_launch(spec, describe(inputs), get_num_threads(), targets.current())
-    return Launch(spec, describe(inputs), mask, get_num_threads(), targets.current())
+    described, target = describe(inputs), targets.current()
+    if mask is not None:
+        return Launch(spec, described, mask, get_num_threads(), target)
+    known = _dense_launches(spec, described, target)
+    launch = known.get(None) or known.get(threads := get_num_threads())
+    if launch is None:
+        launch = Launch(spec, described, None, threads, target)
+        known[None if launch.is_empty or launch.work.work < _WORK_FOR_A_THREAD else threads] = launch
+    return launch
 
 
 def clear_cache() -> None:
-    _dense_launch.cache_clear()
+    _dense_launches.cache_clear()
     compiled_kernel.cache_clear()

@@ -93,6 +93,9 @@ class _Packer:
 
     def print(self) -> None:
         f, lanes, done = self.f, self.lanes, self.f.variable(0)
+        if lanes == 1:  # parameters are one point
+            self._one_point(self.source, self.tiles)
+            return
         with f.repeat(lambda: done.value < self.count, done):
             position, source = self.first + done.value, self.source + done.value * self.point_stride
             home = self.tiles + position // lanes * self.tile_size + position % lanes * self.itemsize

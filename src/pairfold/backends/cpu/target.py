@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cache
+from typing import NamedTuple
 
 import llvmlite.binding as llvm
 
 
-@dataclass(frozen=True)
-class Target:
+class Target(NamedTuple):
     """Any `vector_bytes` is valid on any processor: LLVM splits vectors wider than the registers."""
 
     triple: str
@@ -17,12 +16,8 @@ class Target:
     features: str
     vector_bytes: int
 
-    @cached_property
-    def _enabled(self) -> frozenset[str]:
-        return frozenset(feature[1:] for feature in self.features.split(",") if feature.startswith("+"))
-
     def has(self, feature: str) -> bool:
-        return feature in self._enabled
+        return f"+{feature}," in f"{self.features},"
 
     @property
     def is_x86(self) -> bool:
