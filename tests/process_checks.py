@@ -74,15 +74,15 @@ def a_fork_works_while_other_threads_compile_and_reduce():
     powers(2)
     assert threading.active_count() > 1
     with ThreadPoolExecutor(1) as pool:
-        busy, children = pool.submit(list, map(powers, range(3, 9))), []
-        for _ in range(3):
+        busy, children = pool.submit(list, map(powers, range(3, 19))), []
+        for _ in range(8):
             children.append(multiprocessing.get_context("fork").Process(target=lambda: [powers(2), powers(20)]))
             children[-1].daemon = True
             children[-1].start()
-            time.sleep(0.03)
+            time.sleep(0.013)
         busy.result()
     for child in children:
-        child.join(60)
+        child.join(30)
         assert child.exitcode == 0
 
 

@@ -81,10 +81,16 @@ class Node:
 
 _interned: weakref.WeakValueDictionary[tuple[Any, ...], Node] = weakref.WeakValueDictionary()
 _interning = threading.RLock()
+
+
+def _renew_lock() -> None:
+    """A forked child lacks the thread that may have held the old one."""
+    global _interning
+    _interning = threading.RLock()
+
+
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(
-        before=_interning.acquire, after_in_parent=_interning.release, after_in_child=_interning.release
-    )
+    os.register_at_fork(after_in_child=_renew_lock)
 
 
 def make(op: str, args: Sequence[Node], attrs: tuple[Any, ...], width: int, kind: Kind, depends: int = 0) -> Node:
@@ -93,11 +99,12 @@ def make(op: str, args: Sequence[Node], attrs: tuple[Any, ...], width: int, kind
     with _interning:
         node = _interned.get(key)
         if node is None:
-            node = _interned[key] = Node()
+            node = Node()
             for arg in args:
                 depends |= arg.depends
             node.op, node.args, node.attrs = key
             node.width, node.kind, node.depends = width, kind, depends
+            _interned[key] = node
     return node
 
 

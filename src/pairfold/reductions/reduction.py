@@ -61,22 +61,17 @@ class Reduction:
     prune: str = ""  # "always" or "never"; by default an estimate decides
     like: tuple[int, ...] = ()  # for each output, an argument to whose shape it is summed; gradients use this
 
-    @functools.cached_property
+    @property
     def monoid(self) -> Monoid | Smallest | None:
         if self.name in UNREDUCED:
             return None
         widths = [term.width for term in self.terms]
         return Smallest(widths[0], self.count) if self.name == "smallest" else MONOIDS[self.name](widths)
 
-    @functools.cached_property
+    @property
     def outputs(self) -> list[tuple[int, Kind]]:
         """The width and the kind of each output."""
-        if self.monoid is None:
-            listed = [(1, Kind.INT)] * 2 if self.name == "nonzero" else []
-            return [(term.width, term.kind) for term in self.terms] if self.name == "dense" else listed
-        if isinstance(self.monoid, Smallest):
-            return [(self.monoid.width * self.count, kind) for kind in (Kind.FLOAT, Kind.INT)]
-        return [(output.width, output.kind) for output in self.finish(self.monoid.fields("state"))]
+        return _outputs(self)
 
     def finish(self, state: State) -> tuple[Node, ...]:
         assert isinstance(self.monoid, Monoid)
@@ -113,6 +108,18 @@ class Reduction:
 
         nodes = [line(node.op, node.attrs, node.args) for node in lines]
         return "\n".join([SPEC_VERSION, *nodes, line(self.name, options, self.roots)])
+
+
+@functools.lru_cache(maxsize=256)  # not a cached_property, whose lock in Python 3.11 does not survive a fork
+def _outputs(reduction: Reduction) -> list[tuple[int, Kind]]:
+    monoid = reduction.monoid
+    if reduction.name == "dense":
+        return [(term.width, term.kind) for term in reduction.terms]
+    if monoid is None:
+        return [(1, Kind.INT)] * 2 if reduction.name == "nonzero" else []
+    if isinstance(monoid, Smallest):
+        return [(monoid.width * reduction.count, kind) for kind in (Kind.FLOAT, Kind.INT)]
+    return [(output.width, output.kind) for output in reduction.finish(monoid.fields("state"))]
 
 
 def pair_shape(shapes: Sequence[Sequence[Any]]) -> list[Any]:

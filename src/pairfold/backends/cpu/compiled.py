@@ -5,8 +5,6 @@ from __future__ import annotations
 import ctypes
 import functools
 import logging
-import os
-import threading
 import time
 from collections.abc import Callable
 from typing import NamedTuple
@@ -22,18 +20,10 @@ from .target import Target
 CACHED_KERNELS = 256
 _log = logging.getLogger("pairfold")
 
-# A child forked in the middle of a compilation would inherit LLVM's lock, held for ever.
-_compiling = threading.RLock()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(
-        before=_compiling.acquire, after_in_parent=_compiling.release, after_in_child=_compiling.release
-    )
-
 
 def compile_module(what: str, module: Module) -> Library:
-    with _compiling:
-        start = time.perf_counter()
-        library = Library(module)
+    start = time.perf_counter()
+    library = Library(module)
     _log.debug("compiled %s in %.1f ms", what, 1e3 * (time.perf_counter() - start))
     return library
 

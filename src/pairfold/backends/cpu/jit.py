@@ -2,13 +2,20 @@
 
 from __future__ import annotations
 
-from functools import cache
+import os
+from functools import cache, partial
 from typing import Any
 
 import llvmlite.binding as llvm
 
 from .builder import Module
 from .target import Target, host
+
+# llvmlite takes this lock for every call. A child forked during another thread's call would find it held for ever.
+_lock = getattr(llvm.ffi.lib, "_lock", None)
+if _lock is not None and hasattr(os, "register_at_fork"):
+    _release = partial(_lock.__exit__, None, None, None)
+    os.register_at_fork(before=_lock.__enter__, after_in_parent=_release, after_in_child=_release)
 
 
 @cache

@@ -100,6 +100,7 @@ class Kernel:
         self._spare = aligned(self.call.size)
         self._temporaries = self._spare + aligned(self.states.spare_size(self.tile))
         self._all_temporaries: list[Layout] = []
+        self.block_columns, self.geometry = self._block_columns(), self._geometry()
 
     def _is_hoisted(self, node: Node) -> bool:
         return level(node, self.reduction.axis) is not Level.PAIR
@@ -117,16 +118,14 @@ class Kernel:
         steps = [(tile, self.roots if self._tracks_places else self.states.step(pair, present, tile)) for tile in tiles]
         return [*steps, (ONE_VECTOR, self.states.step(pair, inside, ONE_VECTOR))]
 
-    @functools.cached_property
-    def block_columns(self) -> int:
+    def _block_columns(self) -> int:
         """How many columns are packed, and swept, at a time."""
         lanes, across = self.precision.lanes, self.precision.lanes * self._steps[-1][0].columns
         unit, per_tile = (across, across) if self.by_pairs else (max(lanes, self.tile.columns), self.tile.columns)
         fit = _COLUMN_BYTES * lanes // max(self.columns.size, 1)
         return max(unit, min(_TILES_IN_A_BLOCK * per_tile, fit) // unit * unit)
 
-    @functools.cached_property
-    def geometry(self) -> Geometry:
+    def _geometry(self) -> Geometry:
         lanes, group = self.precision.lanes, self.precision.lanes * self.tile.rows
         size, long_row = max(self.states.size, 1), 8 * lanes * max(1, 2 * self.reduction.count)
         rows = _PANEL_BYTES * lanes // (self.rows.size + size * (lanes if self.by_pairs else 1))

@@ -47,7 +47,8 @@ def _analyse(reduction: Reduction) -> tuple[dict[Level, Keys], Evaluator]:
 
 
 def _entry(x: Array, index: tuple[int, ...]) -> Array:
-    return x[tuple(k if size > 1 else 0 for k, size in zip(index[len(index) + 3 - x.ndim :], x.shape))]
+    place = [k if size > 1 else 0 for k, size in zip(index[len(index) + 3 - x.ndim :], x.shape)]
+    return np.asarray(x[tuple(place)])
 
 
 @np.errstate(all="ignore")
