@@ -9,6 +9,7 @@ from numpy.testing import assert_array_equal
 
 import pairfold
 from pairfold import ShapeError
+from pairfold.numpy import Vi, Vj
 
 pytestmark = pytest.mark.filterwarnings("ignore:invalid value")
 # The engine works out which blocks to skip from 2¹⁸ pairs on.
@@ -92,6 +93,19 @@ def test_plain_masks_skip_the_work_forward_and_backward(twins, name, share):
     passes = 3 if twins.is_torch else 1
     assert passes * present.sum() <= done[-1] <= passes * share * 1500**2
     assert total.item() == pytest.approx((dense * present).sum().item())
+
+
+@pytest.mark.parametrize("floats", [4, 8, 16])
+@pytest.mark.parametrize("odd_one", [np.nan, -5, 5])
+def test_one_absent_column_counts_in_a_block_that_is_otherwise_whole(odd_one, floats, use_lanes, rng):
+    use_lanes(floats)
+    (x, y), low = rng.random((2, 300, 1), "f"), -rng.random((300, 1), "f")
+    for column in (0, 131, 299):
+        keys = y.copy()
+        keys[column] = odd_one
+        K = (Vi(x) * Vj(y)).mask((Vi(low) <= Vj(keys)) & (Vj(keys) < Vi(x + 1)))
+        np.testing.assert_allclose(K.sum(1), x * np.delete(y, column).sum(dtype=float), rtol=2e-6)
+        assert column not in K.argKmax(299, 1)
 
 
 def test_batched_clouds_under_a_band_then_under_a_stored_mask(twins):

@@ -1,7 +1,7 @@
 """From a presence condition to a block mask, so that the cost of a masked reduction follows the pairs kept.
 
 A comparison between a row's key and a column's key confines each row to an interval of columns: exactly if
-the column keys are sorted, and to a superset otherwise. The kernel still tests the condition for each pair.
+the column keys are sorted, and to a superset otherwise. So the kernel still tests the condition.
 """
 
 from __future__ import annotations
@@ -16,6 +16,7 @@ from .hoisting import Level, level
 from .ranges import BlockMask, Integers, runs
 
 _SHORTEST_BLOCK, _TALLEST_BLOCK = 32, 512
+_COMPARISONS = ("less", "less_equal", "equal")
 
 
 class Bound(NamedTuple):
@@ -33,9 +34,27 @@ def _is_exact(key: Node) -> bool:
     )
 
 
+def _conjuncts(present: Node) -> list[Node]:
+    return [node for node in walk([present], stop=lambda node: node.op != "logical_and") if node.op != "logical_and"]
+
+
+def convex_keys(present: Node, axis: int) -> list[Node]:
+    """Column keys such that a row meets all of some columns if it meets their least keys and their greatest.
+
+    The list is empty unless the condition is made of comparisons between a row and a column alone.
+    """
+    keys = []
+    for node in _conjuncts(present):
+        sides = {level(arg, axis): arg for arg in node.args if arg.width == 1 and arg.kind is not Kind.BOOL}
+        if node.op not in _COMPARISONS or set(sides) != {Level.ROW, Level.COLUMN}:
+            return []
+        keys.append(sides[Level.COLUMN])
+    return list(dict.fromkeys(keys))
+
+
 def bounds(present: Node, axis: int) -> Iterator[Bound]:
-    for node in walk([present], stop=lambda node: node.op != "logical_and"):
-        if node.op in ("less", "less_equal", "equal") and all(map(_is_exact, node.args)):
+    for node in _conjuncts(present):
+        if node.op in _COMPARISONS and all(map(_is_exact, node.args)):
             for is_upper, (column_key, row_key) in ((True, node.args), (False, node.args[::-1])):
                 if level(column_key, axis) is Level.COLUMN and level(row_key, axis) in (Level.ROW, Level.CALL):
                     yield Bound(row_key, column_key, is_upper)
@@ -47,6 +66,12 @@ def _reversed(keys: Any) -> Any:
     return -keys if keys.dtype.kind == "f" else ~keys
 
 
+def _search(ascending: Any, keys: Any) -> Integers:
+    """`searchsorted`, once for each run of equal keys."""
+    cuts = np.concatenate([[0], np.flatnonzero(keys[1:] != keys[:-1]) + 1, [len(keys)]])
+    return np.searchsorted(ascending, keys[cuts[:-1]]).repeat(np.diff(cuts))
+
+
 def confine(first: Integers, end: Integers, row_keys: Any, column_keys: Any, is_upper: bool) -> None:
     """Narrow each row's interval [first, end) by one bound. The keys have shapes (batch, M) and (batch, N)."""
     if column_keys[0, 0] > column_keys[0, -1]:
@@ -56,7 +81,7 @@ def confine(first: Integers, end: Integers, row_keys: Any, column_keys: Any, is_
     highest_so_far = np.fmax.accumulate(np.fmax.reduce(column_keys))
     if highest_so_far.dtype.kind == "f":
         highest_so_far[np.isnan(highest_so_far)] = -np.inf
-    skipped = np.searchsorted(highest_so_far, np.fmin.reduce(row_keys))
+    skipped = _search(highest_so_far, np.fmin.reduce(row_keys))
     if is_upper:
         np.minimum(end, len(highest_so_far) - skipped, out=end)
     else:

@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from contextlib import AbstractContextManager
 
 from ...formula.node import DEPENDENCE, Kind, Node, placeholder, walk
+from ...plan.conditions import convex_keys
 from ...plan.hoisting import Level, hoist, level
 from ...plan.simplify import simplify
 from ...plan.stages import cost, is_looped, is_wide, least_unrolling
@@ -18,7 +19,7 @@ from ...reductions.extrema import Smallest
 from ...reductions.monoid import Pair
 from ...reductions.reduction import Reduction
 from .builder import Function, Module
-from .ir import I64, POINTER, Type, Value
+from .ir import I64, POINTER, Type, Value, across_lanes, greater, grid, lesser, select
 from .lowering import Lowering
 from .memory import Layout, Precision, Registers, Storage, aligned
 from .selection import SelectionStates, live_lanes
@@ -89,6 +90,7 @@ class Kernel:
         self.by_pairs = bool(self.written) or any(x.op == "variable" and x.attrs[1] == 3 for x in walk(self.roots))
         self.index = placeholder(("index",), 1, Kind.INT, DEPENDENCE[axis])
         self._tracks_places = reduction.name == "argmin" and self.roots[0].width == len(self.roots) == 1
+        self._keys = [] if reduction.present is None else convex_keys(self.roots[-1], axis)
         self._inside = placeholder(("inside",), 1, Kind.BOOL)
         self._steps = self._build_steps()
         slots = hoist([root for _, roots in self._steps for root in roots], axis)
@@ -106,7 +108,10 @@ class Kernel:
         return level(node, self.reduction.axis) is not Level.PAIR
 
     def _build_steps(self) -> list[tuple[RegisterTile, list[Node]]]:
-        """The step for a full tile, for one column left over, and for a vector of columns against one row."""
+        """The step for a full tile, for one column left over, and for a vector of columns against one row.
+
+        With convex keys, they follow one for a full tile in which every pair is present.
+        """
         terms = len(self.reduction.terms)
         pair, present = Pair(tuple(self.roots[:terms]), self.index), self.roots[terms] if self.roots[terms:] else None
         inside = self._inside if present is None else present & self._inside
@@ -116,6 +121,8 @@ class Kernel:
         full = dataclasses.replace(self.tile, ordered=present is None)
         tiles = [full, dataclasses.replace(full, columns=1)] if full.columns > 1 else [full]
         steps = [(tile, self.roots if self._tracks_places else self.states.step(pair, present, tile)) for tile in tiles]
+        if self._keys:
+            steps.insert(0, (full, self.states.step(pair, None, full)))
         return [*steps, (ONE_VECTOR, self.states.step(pair, inside, ONE_VECTOR))]
 
     def _block_columns(self) -> int:
@@ -187,13 +194,38 @@ class Kernel:
             return winners(self.states.layout, states, rows, spare, indices, merge)
         return self.states.block(functools.partial(self._lower, f), states, rows, spare, live, merge)
 
+    def _all_are_present(self, f: Function, rows: Mapping[Node, Storage]) -> Value:
+        """It may be false for nothing, since it also reads the unused lanes of the last tile."""
+        _, _, _, column_tiles, count, live = f.arguments
+        lanes, ends = self.precision.lanes, {}
+
+        def read(key: Node, column: Value) -> Value:
+            given = self.columns.vectors(column_tiles + column // lanes * self.columns.size)
+            return self._lower(f, given, ONE_VECTOR).component(key)
+
+        has_nan = f.variable(f.constant(self.precision.of(Kind.BOOL), 0))
+        for key in self._keys:
+            low, high = (f.variable(read(key, f.integer(0))) for _ in range(2))
+            with f.loop(0, count, lanes, [low, high, has_nan]) as column:
+                values = read(key, column)
+                low.set(lesser(values, low.value))
+                high.set(greater(values, high.value))
+                has_nan.set(has_nan.value | (values != values))
+            both = grid([[across_lanes(lesser, low.value), across_lanes(greater, high.value)]])
+            ends[key] = Registers([f.variable(both.splat(lanes))])
+        present = self._lower(f, {**rows, **ends}, RegisterTile(self.tile.rows, 2)).component(self.roots[-1])
+        return ~(has_nan.value | (~present & live_lanes(live, self.tile.rows, lanes))).any()
+
     def _print_sweep_rows(self, f: Function) -> None:
         _, row_tiles, _, column_tiles, count, live = f.arguments
         lanes, rows = self.precision.lanes, self.rows.vectors(row_tiles, self.tile.rows)
+        counts = [count] * len(self._steps[:-1])
+        if self._keys:
+            counts[0] = select(self._all_are_present(f, rows), count, 0)
         with self._block(f, self.tile.rows, live) as block:
             start = f.integer(0)
-            for tile, roots in self._steps[:-1]:
-                stop = count & -tile.columns
+            for (tile, roots), columns_to_take in zip(self._steps, counts):
+                stop = columns_to_take & -tile.columns
                 with f.loop(start, stop, tile.columns, block.carried) as j:
                     first = column_tiles + j // lanes * self.columns.size
                     columns = self.columns.points(first, j % lanes, tile.columns)

@@ -11,7 +11,7 @@ from ....formula.node import ON_PAIR, Kind, Node, constant, placeholder
 from ....plan.tiles import RegisterTile
 from ....reductions.monoid import Box
 from ..builder import Function, Module
-from ..ir import I64, POINTER, Type, Value, greater, lesser, select
+from ..ir import I64, POINTER, Type, Value, across_lanes, greater, lesser, select
 from ..kernel import Kernel
 from ..lowering import Lowering
 from ..memory import Layout, Registers, Storage
@@ -19,12 +19,6 @@ from ..selection import live_lanes
 from ..states import printable
 
 NEEDS_FIRST, NEEDS_SECOND, SECOND_IS_NEARER = 1, 2, 4
-
-
-def _across_lanes(combine: Callable[[Value, Value], Value], vector: Value) -> Value:
-    while (half := vector.type.lanes // 2) > 0:
-        vector = combine(vector.shuffle(range(half)), vector.shuffle(range(half, 2 * half)))
-    return vector.lane(0)
 
 
 def _count(condition: Value) -> Value:
@@ -115,7 +109,7 @@ class Boxes:
                     high.set(greater(values, high.value))
                     has_nan.set(has_nan.value | (values != values))
                 for offset, combine, end in zip(offsets, (lesser, greater), (low, high)):
-                    (box + offset + k * type.itemsize).store(_across_lanes(combine, end.value))
+                    (box + offset + k * type.itemsize).store(across_lanes(combine, end.value))
         box.store(has_nan.value.any().convert(self.precision.real.scalar))
 
     def _print_join(self, f: Function) -> None:

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from ....plan.hoisting import Level
-from ....plan.ranges import BlockMask
+from ....plan.ranges import BlockMask, Integers
 from ....plan.skipping import MOST_KEYS, Keys, is_affordable, neighbour_share, sorting_keys
 from ....reductions.reduction import Reduction
 from ...progress import current_observer
@@ -51,25 +51,34 @@ def _entry(x: Array, index: tuple[int, ...]) -> Array:
     return np.asarray(x[tuple(place)])
 
 
+def _sample(dense: Launch) -> tuple[Integers, Integers, Integers]:
+    """Evenly spread rows; for each, columns among those that the dense path would visit, and how many those are."""
+    rows = (3 * np.arange(_SAMPLED_ROWS) + 1) * dense.rows // (3 * _SAMPLED_ROWS)
+    panels = dense.work.panels[np.searchsorted(dense.work.panels[:, 1], rows, "right")]
+    first, end = dense.work.intervals.take(panels[:, 2], 0, mode="clip").T[:, :, None]
+    # The offset differs from that of the rows, so that a cloud against itself is not sampled on its diagonal.
+    columns = first + (2 * np.arange(_SAMPLED_COLUMNS) + 1) * (end - first) // (2 * _SAMPLED_COLUMNS)
+    return rows[:, None], np.minimum(columns, dense.columns - 1), end - first
+
+
 @np.errstate(all="ignore")
-def _share_that_matters(reduction: Reduction, inputs: Sequence[Array], tol: float) -> float:
-    """Of a small, evenly spread sample of pairs: those that are present, and not negligible in a sum."""
+def _share_that_matters(dense: Launch, inputs: Sequence[Array], tol: float) -> float:
+    """Of a small sample of the dense path's pairs: those that are present, and not negligible in a sum."""
+    reduction, (rows, columns, widths) = dense.compiled.kernel.reduction, _sample(dense)
     evaluate, leaves = _analyse(reduction)[1], {}
     for node, x in zip(reduction.inputs, inputs):
         x = x if reduction.axis else x.swapaxes(0, 1)
-        # The two offsets differ, so that a cloud against itself is not sampled on its diagonal.
-        rows, columns = max(x.shape[0] // _SAMPLED_ROWS, 1), max(x.shape[1] // _SAMPLED_COLUMNS, 1)
-        leaves[node] = evaluate.xp.convert(x[rows // 3 :: rows, columns // 2 :: columns], node.kind)
+        leaves[node] = evaluate.xp.convert(x[rows * (x.shape[0] > 1), columns * (x.shape[1] > 1)], node.kind)
     values = evaluate(leaves)
-    present = values.pop() if reduction.present is not None else np.True_
+    present = np.ones((*columns.shape, 1), bool) & (reduction.present is None or values.pop())
     least = float(np.finfo(reduction.precision).tiny)
     if reduction.name == "sum":
         sizes = functools.reduce(np.maximum, [abs(x).max(-1, keepdims=True) for x in values]) * present
-        present = ~(sizes <= np.atleast_2d(sizes).max(-2, keepdims=True) * tol + least)
+        present = ~(sizes <= sizes.max(1, keepdims=True) * tol + least)
     elif reduction.name in ("shifted_sum", "logsumexp", "softmax"):
-        scores = np.atleast_2d(np.where(present, values[0], -np.inf))
-        present = ~(scores <= scores.max(-2, keepdims=True) + math.log(max(tol, least))).all(-1)
-    return float(np.mean(present))
+        scores = np.where(present, values[0], -np.inf)
+        present = ~(scores <= scores.max(1, keepdims=True) + math.log(max(tol, least))).all(-1, keepdims=True)
+    return float(present.mean((1, 2)) @ widths[:, 0] / max(widths.sum(), 1))
 
 
 def _is_worth_trying(dense: Launch, inputs: Sequence[Array], tol: float) -> bool:
@@ -83,8 +92,7 @@ def _is_worth_trying(dense: Launch, inputs: Sequence[Array], tol: float) -> bool
         return is_affordable(
             work, dense.rows, dense.columns, share * dense.rows * dense.columns < dense.entry_pairs / 2
         )
-    share = _share_that_matters(reduction, inputs, tol)
-    return bool(share * dense.rows * dense.columns < _MOST_THAT_MATTER * dense.entry_pairs)
+    return _share_that_matters(dense, inputs, tol) < _MOST_THAT_MATTER
 
 
 def _descend(spec: str, dense: Launch, inputs: Sequence[Array], tol: float, forced: bool) -> list[Array] | None:
