@@ -5,7 +5,7 @@ import sys
 
 from .timing import describe_machine
 
-SUITES = ("dense", "first", "pruning", "masks", "downstream", "scaling", "preconditioning", "sweeps")
+SUITES = ("dense", "first", "memory", "pruning", "masks", "downstream", "scaling", "preconditioning", "sweeps")
 
 chosen = sys.argv[1:] or SUITES
 if unknown := [name for name in chosen if name not in SUITES]:

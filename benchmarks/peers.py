@@ -51,8 +51,11 @@ def jitted_jax(workload, arrays):
     placed = jax.device_put(arrays)
 
     def function(forms, *arrays):
-        result, pull = jax.vjp(functools.partial(workload.dense, xp, forms), *arrays)
-        return [result, *pull(jax.numpy.ones_like(result))] if workload.backward else result
+        dense = functools.partial(workload.dense, xp, forms)
+        if not workload.backward:
+            return dense(*arrays)
+        result, pull = jax.vjp(dense, *arrays)
+        return [result, *pull(jax.numpy.ones_like(result))]
 
     jitted = [jax.jit(functools.partial(function, forms)) for forms in _forms(workload)]
     return [lambda call=call: jax.block_until_ready(call(*placed)) for call in jitted]

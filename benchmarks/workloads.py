@@ -123,7 +123,7 @@ def _side(operations):
     return int(min(4000, (1e9 / operations) ** 0.5)) // 100 * 100
 
 
-# A sweep maps each value to a workload and its operations a pair. Neighbours straddle each change of strategy.
+# A sweep maps each value to a workload and its operations a pair. Close values straddle a change of strategy.
 SWEEPS = {
     f"{name}{' backward' * backward}": {n: (make(n, backward=backward), count(n)) for n in values}
     for backward in (False, True)
