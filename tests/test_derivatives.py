@@ -267,6 +267,23 @@ def test_the_branch_not_taken_cannot_poison_a_gradient():
     assert torch.autograd.grad(lazy.sum(1).sum(), x)[0].tolist() == [[1, 1.25], [1, 2]]
 
 
+@pytest.mark.parametrize(
+    "reduce",
+    [
+        lambda d, w: (d * w[:2] > 0).where(w[:2] / d, 0).sum(1),
+        lambda d, w: (w / d).min(1),
+        lambda d, w: (w * d.log()).max(1),
+        lambda d, w: d.concat(1 / d).min(1),
+        lambda d, w: d.concat(1 / d).min(-1).sum(1),
+        lambda d, w: (w / d).Kmin(2, 1),
+        lambda d, w: d.xlogx().sum(1),
+    ],
+)
+def test_a_singular_diagonal_that_is_not_selected_leaves_the_gradient_finite(reduce, rng):
+    x, weights = torch.tensor(rng.normal(size=(4, 3)), requires_grad=True), torch.tensor(rng.random((4, 17)) + 1)
+    assert torch.autograd.gradcheck(lambda x: reduce(Vi(x).sqdist(Vj(x)), Vj(weights)), x, fast_mode=True)
+
+
 def test_a_vector_condition_masks_the_outputs_components(rng):
     assert_matches(
         lambda x, y: (Vi(x) * Vj(y)).ifelse(Vi(x).sqnorm2() * Vj(y), Vi(x)[0]).sum(1),

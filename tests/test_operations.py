@@ -182,6 +182,22 @@ def test_integers_stay_exact_in_a_float32_formula():
     assert_close((Vi(np.ones((3, 1), np.float32)) * (i % 2 == 1)).sum(1), np.ones((3, 1)))
 
 
+def test_large_integer_constants_are_not_rounded_however_they_are_spelt():
+    start, ones = 1_700_000_001, Vj(np.ones((40, 1), np.float32))
+    t = Vj(start + np.arange(40)[:, None])
+    for late in (t > start + 9, t > Pm(start + 9), t > [start + 9], (t > 0).where(t, np.int64(0)) > start + 9):
+        assert ones.mask(late).sum(1) == 30
+
+
+def test_keywords_over_features_are_checked():
+    x = Vi(np.ones((3, 2)))
+    assert x.sum(-1, keepdim=True, backend="auto").sum(0) == 6
+    with pytest.raises(TypeError, match="axsi"):
+        x.sum(axsi=1)
+    with pytest.raises(ValueError, match="stays lazy"):
+        x.sum(-1, out=np.ones((3, 1)))
+
+
 COMPLEX = [
     lambda z, w, x, m: [z + w, z - x, x - z, z * w, x * z, z / w, x / z, z / x, -z, 2 * z, z + 1.0, x + 1j, 1 / z],
     lambda z, w, x, m: [z**2, z**-3, z**0, z**0.5, z**1.5, z**w, z**0.3, 2**z, z * w[..., :1]],

@@ -384,3 +384,16 @@ def test_a_solve_under_a_tolerance_skips_the_masked_pairs(products, caplog):
     found, count = products(lambda: K.solve(b, alpha=1.0, eps=1e-5, tol=1e-6, prune=True))
     assert sum(record.getMessage().startswith("pruned") for record in caplog.records) >= count
     assert np.abs(K @ found + found - b).max() < 1e-3
+
+
+def test_a_flat_alpha_is_refused_where_it_could_mean_points_or_columns():
+    x = torch.eye(4)
+    with pytest.raises(ShapeError, match=r"alpha has shape \(4,\)"):
+        (Vi(x) | Vj(x)).solve(x, alpha=torch.arange(4.0))
+
+
+def test_a_warning_points_at_the_callers_line(rng):
+    x = torch.tensor(rng.normal(size=(20, 3)))
+    with pytest.warns(ConvergenceWarning, match="stopped after") as caught:
+        (-Vi(x).sqdist(Vj(x))).exp().solve(x, max_iter=1)
+    assert caught[0].filename == __file__

@@ -231,3 +231,25 @@ def test_backward_takes_linear_memory_and_training_does_not_leak():
             x.grad = None
         assert megabytes("VmRSS") - before < 2, (before, megabytes("VmRSS"))
     """)
+
+
+@pytest.mark.parametrize("shape", [(5,), (5, 2)])
+def test_an_out_buffer_serves_every_training_step(shape):
+    x, v, out = torch.randn(5, 3, requires_grad=True), torch.randn(shape), torch.empty(shape)
+    for _ in range(2):
+        (found,) = torch.autograd.grad((Vi(x) | Vj(x)).__matmul__(v, out=out).sum(), x)
+        torch.testing.assert_close(found, torch.autograd.grad((x @ x.T @ v).sum(), x)[0])
+
+
+def test_reverse_over_forward_mode_through_a_complex_result():
+    x, y = torch.randn(2, 4, 3, dtype=torch.float64)
+    found, expected = (
+        func.jacrev(func.jacfwd(lambda x, d=d: (1j * d(x)).exp().sum(1).abs().sum()))(x)
+        for d in (lambda x: Vi(x).sqdist(Vj(y)), lambda x: ((x[:, None] - y) ** 2).sum(-1))
+    )
+    torch.testing.assert_close(found, expected)
+
+
+def test_the_older_vmap_is_refused_with_advice():
+    with pytest.raises(NotImplementedError, match=r"torch\.func\.jacrev"):
+        torch.autograd.functional.jacobian(lambda x: Vi(x).sqdist(Vj(x)).sum(1), torch.ones(4, 3), vectorize=True)

@@ -5,11 +5,13 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Mapping, Sequence
 
-from .arithmetic import add, broadcast, cast, masked, zeros
+from .arithmetic import add, broadcast, cast, logical_or, masked, zeros
 from .linalg import concatenate, element, pad, require_scalar
 from .node import Kind, Node, constant, placeholder, substitute, walk
 from .registry import RULES, ShapeError, operation
-from .vectors import Piece, assembled, extract, pieces_of, sum_
+from .vectors import Piece, assembled, extract, pieces_of, somewhere, sum_
+
+_REARRANGING = ("assemble", "broadcast")  # a mask on their components passes to those of their arguments
 
 
 def _total(terms: Sequence[Node]) -> Node:
@@ -30,6 +32,16 @@ def _total(terms: Sequence[Node]) -> Node:
 
 def _is_masked(x: Node) -> bool:
     return x.op == "where" and x.args[2].number == 0
+
+
+def _unmasked(total: Node, terms: Sequence[Node]) -> tuple[Node | None, Node]:
+    """A condition outside which the total of these terms is 0, if there is one, and the total where it holds."""
+    bare, *parts = [x.args[0] if x.op == "broadcast" else x for x in (total, *terms)]
+    if _is_masked(bare):
+        return bare.args[0], broadcast(bare.args[1], total.width)
+    if all(map(_is_masked, parts)):
+        return functools.reduce(logical_or, dict.fromkeys(part.args[0] for part in parts)), total
+    return None, total
 
 
 def _along(d: Node, node: Node, rule: Callable[[Node, Node], Node]) -> Node:
@@ -101,22 +113,21 @@ def transpose(outputs: Sequence[Node], cotangents: Sequence[Node], leaves: Seque
     for node in reversed(order):
         if not node.args or node not in linear or node not in incoming:
             continue
-        cotangent, condition = _total(incoming[node]), None
-        is_elementwise = RULES[node.op].partials is not None
-        bare = cotangent.args[0] if cotangent.op == "broadcast" else cotangent
-        if _is_masked(bare) and (is_elementwise or bare.args[0].width == 1):
-            # The mask moves outwards, or a branch that was not taken would leak in as 0 × NaN.
-            condition, cotangent = bare.args[0], broadcast(bare.args[1], node.width)
+        is_elementwise, cotangent = RULES[node.op].partials is not None, _total(incoming[node])
+        # The mask moves outwards, or a branch that was not taken would leak in as 0 × NaN.
+        condition, inner = _unmasked(cotangent, incoming[node])
+        if condition is not None and condition.width > 1 and not (is_elementwise or node.op in _REARRANGING):
+            condition, inner = None, cotangent
         for k, arg in enumerate(node.args):
             if arg in linear:
                 rule = functools.partial(_apply_transpose, k)
-                part = _along(cotangent, node, rule) if is_elementwise else rule(cotangent, node)
-                if condition is not None and condition.width > 1:
-                    part = masked(condition, part)
+                part, kept = _along(inner, node, rule) if is_elementwise else rule(inner, node), condition
+                if kept is not None and kept.width > 1 and node.op == "assemble":
+                    kept = rule(kept, node)
+                if kept is not None and kept.width > arg.width:
+                    part, kept = masked(kept, part), somewhere(kept)
                 part = sum_(part) if arg.width == 1 else part
-                if condition is not None and condition.width == 1:
-                    part = masked(condition, part)
-                incoming.setdefault(arg, []).append(part)
+                incoming.setdefault(arg, []).append(part if kept is None else masked(kept, part))
     return [_total(incoming[leaf]) if leaf in incoming else None for leaf in leaves]
 
 

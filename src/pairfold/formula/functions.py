@@ -170,9 +170,9 @@ def sign(x: Node) -> Node:
     return where(x > 0, 1, where(x < 0, -1, x))
 
 
-@elementwise(lambda d, out, x: d * (log(x) + 1), composite=True)
+@elementwise(lambda d, out, x: masked(~equal(x, 0), d * (log(x) + 1)), composite=True)
 def xlogx(x: Node) -> Node:
-    """x log x, and 0 at 0."""
+    """x log x. At 0 it is 0, and so is its slope."""
     return where(equal(x, 0), 0, x * log(x))
 
 

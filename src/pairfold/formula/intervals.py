@@ -13,10 +13,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .arithmetic import broadcast, cast, equal, is_nan, logical_or, masked, where
+from .arithmetic import broadcast, equal, is_nan, masked, where
 from .functions import abs_
 from .node import Kind, Node, constant, walk
-from .vectors import max_, sum_
+from .vectors import somewhere, sum_
 
 FALSE, TRUE = constant(0, Kind.BOOL), constant(1, Kind.BOOL)
 # Both ends of a function may be 4 ulp out, in opposite directions, and widening rounds too.
@@ -54,12 +54,6 @@ def smaller(a: Node, b: Node | float) -> Node:
 def larger(a: Node, b: Node | float) -> Node:
     """The maximum, or `b` if `a` is NaN."""
     return where(a > b, a, b)
-
-
-def somewhere(*conditions: Node) -> Node:
-    """Whether any component of any of the conditions holds."""
-    found = [max_(cast(x, Kind.FLOAT)) > 0 if x.width > 1 else x for x in dict.fromkeys(conditions) if x.number != 0]
-    return functools.reduce(logical_or, found) if found else FALSE
 
 
 def point(x: Node) -> Interval:

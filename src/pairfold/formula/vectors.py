@@ -7,8 +7,8 @@ import string
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from .arithmetic import add, broadcast, cast, equal, is_nan, masked, numbers, where, zeros
-from .node import Kind, Node, make
+from .arithmetic import add, broadcast, cast, equal, is_nan, logical_or, masked, numbers, where, zeros
+from .node import Kind, Node, constant, make
 from .registry import OPERATIONS, Rules, ShapeError, operation
 
 
@@ -151,6 +151,12 @@ def min_(x: Node) -> Node:
 def max_(x: Node) -> Node:
     """The largest component, or NaN if there is one. The derivative is that of the first such component."""
     return _extremum("max", x)
+
+
+def somewhere(*conditions: Node) -> Node:
+    """Whether any component of any of the conditions holds."""
+    found = [max_(cast(x, Kind.FLOAT)) > 0 if x.width > 1 else x for x in dict.fromkeys(conditions) if x.number != 0]
+    return functools.reduce(logical_or, found) if found else constant(0, Kind.BOOL)
 
 
 @operation(1)

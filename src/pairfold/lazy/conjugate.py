@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import inspect
+import itertools
+import traceback
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -111,8 +114,15 @@ class ConjugateGradients:
                 "solve needs a symmetric (or Hermitian) matrix, but u·Kv differs from v·Ku. The solution meets its "
                 "tolerance, but its derivatives would be wrong; solve with K.T @ K instead.",
                 ConvergenceWarning,
-                stacklevel=2,
+                stacklevel=_callers_level(),
             )
+
+
+def _callers_level() -> int:
+    """The `stacklevel` of the user's line, which lies under a varying number of the libraries' frames."""
+    frames = traceback.walk_stack(inspect.currentframe())
+    packages = (frame.f_globals.get("__name__", "").partition(".")[0] for frame, _ in frames)
+    return sum(1 for _ in itertools.takewhile({"pairfold", "numpy", "torch", "jax"}.__contains__, packages))
 
 
 def _warn_of_residual(residual: float, eps: float, iterations: int, systems: int, at_limit: bool) -> None:
@@ -126,5 +136,5 @@ def _warn_of_residual(residual: float, eps: float, iterations: int, systems: int
         f"solve stopped after {iterations} iterations with a root-mean-square residual of {residual:.3g}, above "
         f"eps={eps:g}, in {systems} of its systems. {advice}",
         ConvergenceWarning,
-        stacklevel=3,
+        stacklevel=_callers_level(),
     )

@@ -38,6 +38,13 @@ def _is_complex_number(x: object) -> bool:
     return isinstance(x, (complex, np.complexfloating))
 
 
+def _needs_exactness(numbers: Sequence[Any]) -> bool:
+    """Whether these are integers that float32 would round. Others share their kernel with any float."""
+    return all(isinstance(x, (int, np.integer)) and -(2**63) <= x < 2**63 for x in numbers) and any(
+        not -(2**24) <= x <= 2**24 for x in numbers
+    )
+
+
 def _category(shape: Sequence[int], axis: int | None) -> int:
     if len(shape) >= 3:
         if axis is not None:
@@ -106,7 +113,7 @@ class LazyCore:
         if isinstance(x, list) or (not getattr(x, "ndim", 0) and _is_number(x)):
             if axis not in (None, 2) and not isinstance(x, int):
                 raise ValueError(f"a number or a list is a parameter, so axis must be None or 2, not {axis}")
-            made = cls._vector(x) if isinstance(x, list) else cls._number(x)
+            made = cls._vector(x) if isinstance(x, list) else cls._number(x, _needs_exactness([x]))
         else:
             made = cls._array(x, axis)
         return made._apply("real2complex", made) if (is_complex or cls.is_complex) and not made.is_complex else made
@@ -131,6 +138,9 @@ class LazyCore:
     def _vector(cls, values: list[Any]) -> Self:
         if not values or not all(_is_number(value) for value in values):
             raise ValueError(f"a list must hold one or more numbers, not {values!r:.60}; for points, pass an array")
+        if _needs_exactness(values):
+            term = Term("concatenate;;", tuple([Term(INTEGER, (), int(value)) for value in values]))
+            return cls._blank(term, len(values), "int", False, 2)
         is_complex = any(_is_complex_number(value) for value in values)
         parts = [part for z in values for part in (z.real, z.imag)] if is_complex else values
         term = Term("concatenate;;", tuple([Term(FLOAT, (), float(part)) for part in parts]))

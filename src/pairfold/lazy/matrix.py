@@ -87,7 +87,7 @@ class LazyMatrix(LazyText):
     def where(self, a: Any, b: Any) -> Self:
         """`a` where this condition holds, else `b`. The other branch has no effect on values or derivatives."""
         condition = self._as_condition()
-        exact = all(isinstance(x, int) or getattr(x, "_kind", None) == "int" for x in (a, b))
+        exact = all(isinstance(x, (int, np.integer)) or getattr(x, "_kind", None) == "int" for x in (a, b))
         return condition._apply("where", condition, self._operand(a, exact), self._operand(b, exact))
 
     def mask(self, condition: Any) -> Self:

@@ -99,6 +99,11 @@ def _fitted(library: Library, name: str, value: Any, b: Array, is_vector: bool, 
         raise ValueError(f"{name} must be real here, but it is complex")
     shaped = array.reshape(-1, 1) if is_vector and array.ndim == 1 else array
     own = (1, 1, *shaped.shape)[-2:]
+    if shaped.ndim == 1 and 1 < own[1] == b.shape[-2]:
+        raise ShapeError(
+            f"{name} has shape {tuple(array.shape)}, but the solution has {tuple(b.shape)}; "
+            "give one value for each point the shape (N, 1), and one for each column (1, E)"
+        )
     if any(size not in (1, full) for size, full in zip(own, b.shape[-2:])):
         raise ShapeError(
             f"{name} has shape {tuple(array.shape)}, which does not broadcast to the solution's {tuple(b.shape)}; "

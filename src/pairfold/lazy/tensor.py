@@ -26,10 +26,19 @@ def _over_points(name: str, doc: str) -> Callable[..., Any]:
     return method
 
 
+def _require_harmless(operation: str, options: dict[str, Any]) -> None:
+    """Over features, KeOps ignores every keyword. Those that are misspelt, or that expect an array, are refused."""
+    known = {name: value for name, value in options.items() if name not in ("keepdim", "keepdims", "call")}
+    if DEFAULTS.updated(REDUCTIONS["Sum"], known).out is not None:
+        raise ValueError(f"out= needs a reduction over i or j, but {operation} over the last axis stays lazy")
+
+
 def _over_any_axis(name: str, operation: str, doc: str) -> Callable[..., Any]:
     def method(self: GenericLazyTensor, axis: int | None = -1, dim: int | None = None, **options: Any) -> Any:
         axis = axis if dim is None else dim
         if self._is_last_axis(axis):
+            if options:
+                _require_harmless(operation, options)
             return self._apply(operation, self)
         if isinstance(axis, (tuple, list)) and any(self._is_last_axis(entry) for entry in axis) and "Arg" not in name:
             inner, rest = self._apply(operation, self), [entry for entry in axis if not self._is_last_axis(entry)]

@@ -81,10 +81,6 @@ class Reduction:
     def roots(self) -> list[Node]:
         return [*self.terms, *([] if self.present is None else [self.present])]
 
-    def with_roots(self, roots: Sequence[Node], **changes: Any) -> Reduction:
-        present = None if self.present is None else roots[-1]
-        return dataclasses.replace(self, terms=tuple(roots[: len(self.terms)]), present=present, **changes)
-
     def output_shapes(self, shapes: Sequence[Sequence[Any]]) -> list[tuple[Any, ...]]:
         """The shapes of the outputs, given those of all the arguments."""
         if self.like:

@@ -97,9 +97,13 @@ class TorchLibrary(Library):
         return torch.view_as_real(z.resolve_conj()).reshape(*z.shape[:-1], 2 * z.shape[-1])
 
     def as_complex(self, x: Array) -> Array:
-        return torch.complex(x[..., 0::2], x[..., 1::2])
+        return torch.view_as_complex(torch.stack([x[..., 0::2], x[..., 1::2]], -1))
 
     def copy_into(self, out: Array, result: Array) -> Array:
+        whole = out if out._base is None else out._base
+        if not torch.compiler.is_compiling() and whole.grad_fn is not None and whole.numel() == out.numel():
+            whole.detach_()  # a reused buffer would lead backward into the graph of its last contents
+            out = out if whole is out else whole.as_strided(out.shape, out.stride(), out.storage_offset())
         return out.copy_(result)
 
     def from_host(self, x: Any, like: Array) -> Array:

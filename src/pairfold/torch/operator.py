@@ -23,6 +23,11 @@ def _device(arrays: Sequence[torch.Tensor]) -> torch.device:
 
 
 def _as_numpy(x: torch.Tensor) -> Any:
+    if torch._C._functorch.is_legacy_batchedtensor(x):
+        raise NotImplementedError(
+            "vectorize=True and is_grads_batched=True use PyTorch's older vmap, which cannot call a reduction; "
+            "use torch.func.jacrev, jacfwd, hessian or vmap"
+        )
     if x.dtype == torch.bfloat16:
         return x.detach().resolve_neg().view(torch.int16).numpy().view("V2")
     return x.numpy(force=True)

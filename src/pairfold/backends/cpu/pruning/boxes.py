@@ -6,8 +6,9 @@ import functools
 from collections.abc import Callable
 
 from ....formula.arithmetic import broadcast
-from ....formula.intervals import FALSE, Interval, enclose, somewhere
+from ....formula.intervals import FALSE, Interval, enclose
 from ....formula.node import ON_PAIR, Kind, Node, constant, placeholder
+from ....formula.vectors import somewhere
 from ....plan.tiles import RegisterTile
 from ....reductions.monoid import Box
 from ..builder import Function, Module
