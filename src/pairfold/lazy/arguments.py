@@ -78,11 +78,17 @@ def precision_for(dtype: str, accumulator: str) -> str:
 
 def make_spec(flat: Flat, engine: str, axis: int, ranks: int, precision: str, options: Options) -> str:
     text = f"'axis': {axis}, 'precision': '{precision}'"
-    text += f", 'count': {ranks}" if ranks else ""
-    text += ", 'masked': True" if flat.is_masked else ""
-    text += ", 'compensated': True" if options.sum_scheme == "kahan_scheme" else ""
-    text += ", 'ranged': True" if options.ranges is not None else ""
-    text += f", 'tol': {options.tol}" if options.tol else ""
-    text += f", 'prune': '{'always' if options.prune else 'never'}'" if options.prune is not None else ""
+    if ranks:
+        text += f", 'count': {ranks}"
+    if flat.is_masked:
+        text += ", 'masked': True"
+    if options.sum_scheme == "kahan_scheme":
+        text += ", 'compensated': True"
+    if options.ranges is not None:
+        text += ", 'ranged': True"
+    if options.tol:
+        text += f", 'tol': {options.tol}"
+    if options.prune is not None:
+        text += f", 'prune': '{'always' if options.prune else 'never'}'"
     roots = " ".join(map(str, flat.roots))
     return "\n".join([SPEC_VERSION, *flat.lines, engine + ";{" + text + "};" + roots])

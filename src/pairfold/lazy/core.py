@@ -51,13 +51,15 @@ def _category(shape: Sequence[int], axis: int | None) -> int:
             raise ValueError(
                 f"axis must be None for an array of shape {tuple(shape)}: its axes of size 1 say what it is"
             )
-        if shape[-3] != 1 and shape[-2] != 1:
-            raise ShapeError(
-                f"an array of shape {tuple(shape)} is indexed by both i and j. "
-                "Write x[..., :, None, :] for points indexed by i, or x[..., None, :, :] for j; "
-                "for a stored matrix, use LazyTensor.from_dense."
-            )
-        return 0 if shape[-3] != 1 else 1 if shape[-2] != 1 else 2
+        if shape[-3] == 1:
+            return 2 if shape[-2] == 1 else 1
+        if shape[-2] == 1:
+            return 0
+        raise ShapeError(
+            f"an array of shape {tuple(shape)} is indexed by both i and j. "
+            "Write x[..., :, None, :] for points indexed by i, or x[..., None, :, :] for j; "
+            "for a stored matrix, use LazyTensor.from_dense."
+        )
     if len(shape) == 2:
         if axis in (0, 1) or (axis == 2 and shape[0] == 1):
             return axis

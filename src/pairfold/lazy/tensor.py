@@ -192,7 +192,8 @@ class GenericLazyTensor(LazyMatrix):
         out = options.get("out")
         if array.ndim == 1 and out is not None:
             options["out"] = out[..., None]
-        result = (self * self._array(columns[..., None, :, :], None)).reduction("Sum", axis=-2, **options)
+        terms = self._apply("multiply", self, self._array(columns[..., None, :, :], None))
+        result = terms.reduction("Sum", axis=-2, **options)
         if array.ndim == 1 and not isinstance(result, GenericLazyTensor):
             return result[..., 0] if out is None else out
         return result

@@ -69,7 +69,8 @@ def _reversed(keys: Any) -> Any:
 def _search(ascending: Any, keys: Any) -> Integers:
     """`searchsorted`, once for each run of equal keys."""
     cuts = np.concatenate([[0], np.flatnonzero(keys[1:] != keys[:-1]) + 1, [len(keys)]])
-    return np.searchsorted(ascending, keys[cuts[:-1]]).repeat(np.diff(cuts))
+    places: Integers = np.searchsorted(ascending, keys[cuts[:-1]])
+    return places.repeat(np.diff(cuts))
 
 
 def confine(first: Integers, end: Integers, row_keys: Any, column_keys: Any, is_upper: bool) -> None:
