@@ -28,8 +28,8 @@ TABLE = {
 }
 
 
-def compare(name, peers, against, target):
-    times = {peer: seconds for peer in ("pairfold", *peers) for seconds in measure(peer, name).values()}
+def compare(name, peers, against, target, rounds=8):
+    (times,) = measure(("pairfold", *peers), [name], rounds)
     print(f"{name}: " + "; ".join(f"{peer} {ms(seconds)}" for peer, seconds in times.items()))
     ours = times.pop("pairfold")
     against = min(times, key=times.get) if against == FASTEST and times else against

@@ -73,12 +73,15 @@ def _numba_loops(is_softmin, workload, arrays):
             d = real(0)
             for k in range(dimension):
                 d += (point[k] - y[j, k]) * (point[k] - y[j, k])
-            if not is_softmin:
-                total += math.exp(-d) * b[j, 0]
-            elif (score := b[j, 0] - real(20) * d) > top:
-                top, total = score, total * math.exp(top - score) + real(1)
+            if is_softmin:
+                score = b[j, 0] - real(20) * d
+                if score > top:
+                    total = total * math.exp(top - score) + real(1)
+                    top = score
+                else:
+                    total += math.exp(score - top)
             else:
-                total += math.exp(score - top)
+                total += math.exp(-d) * b[j, 0]
         return top + math.log(total) if is_softmin else total
 
     @numba.njit(parallel=True)

@@ -65,7 +65,7 @@ def smooth(reduce, count, sigma, dense_rows):
 
 def main():
     compare("knn3", ("pykeops", "tuned pykeops", "cKDTree", "pykdtree"), "cKDTree", 1.5)
-    compare("knn3_million", ("cKDTree", "pykdtree"), "cKDTree", 3)
+    compare("knn3_million", ("cKDTree", "pykdtree"), "cKDTree", 3, rounds=3)
     for name in DISTANCES:
         pruned, dense = (neighbours(name, *normal(100_000), prune=prune) for prune in (None, False))
         print(f"10 neighbours among 100,000, {name}: {ms(pruned)}, dense {ms(dense)}, {dense / pruned:.1f}x")

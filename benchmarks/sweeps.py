@@ -14,10 +14,12 @@ PEER = "tuned pykeops"
 
 
 def run(names):
-    ours, theirs = measure("pairfold", *names), measure(PEER, *names)
-    for name in names:
+    ours, theirs = {}, {}
+    for name, times in zip(names, measure(("pairfold", PEER), names, rounds=3), strict=True):
+        ours[name] = times["pairfold"]
         line = f"{name:36}{ms(ours[name]):>10}{ours[name] / by_name()[name].pairs * 1e9:10.3f} ns a pair"
-        if name in theirs:
+        if PEER in times:
+            theirs[name] = times[PEER]
             ratio = theirs[name] / ours[name]
             line += f"{ratio:8.1f}x {PEER}" + ("  CLIFF: it is faster" if ratio < 1 else "")
         print(line, flush=True)

@@ -8,10 +8,10 @@ import pairfold
 from pairfold.backends.cpu.target import host
 
 
-def best_time(function, budget=1.0):
-    """The best of at least three calls, and of as many more as fit in `budget` seconds. Call it once before."""
+def best_time(function, budget=1.0, least=3):
+    """The best of at least `least` calls, and of as many more as fit in `budget` seconds. Call it once before."""
     best, calls, deadline = math.inf, 0, time.perf_counter() + budget
-    while calls < 3 or time.perf_counter() < deadline:
+    while calls < least or time.perf_counter() < deadline:
         start = time.perf_counter()
         function()
         best, calls = min(best, time.perf_counter() - start), calls + 1

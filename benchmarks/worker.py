@@ -1,12 +1,16 @@
-"""One library in a process of its own, so that no other's threads spin meanwhile. Results are checked first.
+"""Each library in a process of its own, so that no other's threads spin meanwhile. Results are checked first.
 
-python -m benchmarks.worker PEER WORKLOAD...
+The libraries take turns for several rounds, so that a change in the machine's load affects all alike.
 """
 
+import contextlib
+import functools
 import json
 import os
 import subprocess
 import sys
+import tempfile
+import time
 from pathlib import Path
 
 import numpy as np
@@ -16,6 +20,7 @@ from .timing import best_time
 from .workloads import Forms, by_name
 
 _MARK = "timed: "
+_SECONDS_A_TURN, _SECONDS_TO_SETTLE = 0.25, 0.05
 _CHECKED_ROWS, _BLOCK_NUMBERS = 48, 1 << 24
 # Ours must be close. A peer only has to be near, since expanded distances and plain sums lose digits.
 _TOLERANCES = {True: {"float32": 1e-4, "float64": 1e-11}, False: {"float32": 1e-2, "float64": 1e-9}}
@@ -56,29 +61,69 @@ def environment(peer):
     return {**os.environ, **flags, "KEOPS_CACHE_FOLDER": str(cache), "PYKEOPS_VERBOSE": "0", "KEOPS_VERBOSE": "0"}
 
 
-def measure(peer, *names):
-    """The seconds that a peer takes on each workload. One that it gets wrong, or cannot run, is left out."""
-    command = [sys.executable, "-m", "benchmarks.worker", peer, *names]
-    done = subprocess.run(command, env=environment(peer), capture_output=True, text=True)
-    times = dict(json.loads(line.removeprefix(_MARK)) for line in done.stdout.splitlines() if line.startswith(_MARK))
-    if done.returncode:
-        name, *rest = names[len(times) :]
-        if peer == "pairfold":
-            sys.exit(f"pairfold failed on {name}:\n{done.stderr}")
-        print(f"  {peer} failed on {name}: {(done.stderr.strip().splitlines() or ['no message'])[-1][:150]}")
-        times |= measure(peer, *rest) if rest else {}
-    return times
+class Worker:
+    """A process that times one library on request."""
+
+    def __init__(self, peer, process, errors):
+        self.peer, self.process, self.errors = peer, process, errors
+
+    def take_turn(self, name):
+        """Seconds, or the text of what went wrong."""
+        time.sleep(_SECONDS_TO_SETTLE)
+        print(name, file=self.process.stdin, flush=True)
+        for line in self.process.stdout:
+            if line.startswith(_MARK):
+                return json.loads(line.removeprefix(_MARK))
+        self.errors.seek(0)
+        sys.exit(f"the process of {self.peer} ended on {name}:\n{self.errors.read()}")
 
 
-def main(peer, *names):
-    for name in names:
-        workload, seconds = by_name()[name], []
-        arrays = workload.arrays()
-        for call in PEERS[peer](workload, arrays):
-            check(workload, arrays, call(), _TOLERANCES[peer == "pairfold"][workload.dtype])
-            seconds.append(best_time(call, 0.5 if len(names) > 1 else 1.5))
-        print(f"\n{_MARK}{json.dumps([name, min(seconds)])}", flush=True)
+@contextlib.contextmanager
+def _started(peer):
+    command, pipe = [sys.executable, "-m", "benchmarks.worker", peer], subprocess.PIPE
+    with (
+        tempfile.TemporaryFile("w+") as errors,
+        subprocess.Popen(command, env=environment(peer), stdin=pipe, stdout=pipe, stderr=errors, text=True) as process,
+    ):
+        yield Worker(peer, process, errors)
+
+
+def measure(peers, names, rounds):
+    """For each workload, the best seconds of each peer. One that gets it wrong, or cannot run it, is left out."""
+    with contextlib.ExitStack() as stack:
+        workers = [stack.enter_context(_started(peer)) for peer in peers]
+        for name in names:
+            times = {worker: [] for worker in workers}
+            for worker in workers * rounds:
+                if worker not in times:
+                    continue
+                if not isinstance(answer := worker.take_turn(name), str):
+                    times[worker].append(answer)
+                elif worker.peer == "pairfold":
+                    sys.exit(f"pairfold failed on {name}: {answer}")
+                else:
+                    print(f"  {worker.peer} failed on {name}: {answer}")
+                    del times[worker]
+            yield {worker.peer: min(seconds) for worker, seconds in times.items()}
+
+
+@functools.lru_cache(maxsize=1)
+def _checked_calls(peer, name):
+    workload = by_name()[name]
+    calls = PEERS[peer](workload, arrays := workload.arrays())
+    for call in calls:
+        check(workload, arrays, call(), _TOLERANCES[peer == "pairfold"][workload.dtype])
+    return calls
+
+
+def serve(peer):
+    for line in sys.stdin:
+        try:
+            answer = min(best_time(call, _SECONDS_A_TURN, least=1) for call in _checked_calls(peer, line.strip()))
+        except Exception as error:
+            answer = f"{error!r:.200}"
+        print(f"\n{_MARK}{json.dumps(answer)}", flush=True)
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    serve(*sys.argv[1:])

@@ -72,9 +72,9 @@ def test_more_neighbours_than_points_are_padded_with_a_warning(count, backend):
 def test_argmin_takes_the_first_tie_or_nan_in_any_block(dtype, floats, use_lanes, rng):
     use_lanes(floats)
     choices = np.array([np.nan, -np.nan, -np.inf, -1, -0.0, 0.0, 2], dtype)
-    table = np.full((70, 601), np.inf, dtype)
+    table = np.full((70, 1201), np.inf, dtype)
     for terms in table[1:]:
-        terms[rng.integers(601, size=3)] = rng.choice(choices, 3)
+        terms[rng.integers(1201, size=3)] = rng.choice(choices, 3)
     i, j = (Vi(table[:, :1]) * Vj(table[:1].T)).indices()
     values, indices = take(table, (i, j)).min_argmin(1)
     np.testing.assert_array_equal(indices[:, 0], table.argmin(1))

@@ -184,8 +184,7 @@ class Item:
         self.locate()
         self._pack("row", self.first_row, self.rows, 0)
         self._prepare("row", self.rows)
-        with self.f.loop(0, self.tiles) as tile:
-            self._call("start", self._state(tile), self._live(tile))
+        self._call("start", self.states, select(self.across, self.rows * self.lanes, self.rows))
 
     def _sweep(self, count: Value, end: Value) -> None:
         """If the kernel goes by pairs, the `count` packed columns are those just before `end`."""

@@ -15,7 +15,7 @@ from ...plan.simplify import simplify
 from ...plan.stages import cost, is_looped, is_wide, least_unrolling
 from ...plan.tiles import RegisterTile
 from ...plan.worklist import Geometry
-from ...reductions.extrema import Smallest
+from ...reductions.extrema import Min, Smallest
 from ...reductions.monoid import Pair
 from ...reductions.reduction import Reduction
 from .builder import Function, Module
@@ -33,7 +33,7 @@ SIGNATURES: dict[str, list[Type]] = {
     "prepare_call": [POINTER],
     "prepare_row": [POINTER],  # a tile whose inputs are packed
     "prepare_column": [POINTER],
-    "start": [POINTER, I64],  # a state, and how many of its lanes are live
+    "start": [POINTER, I64],  # consecutive states, and how many of their lanes are live
     "merge": [POINTER, POINTER, I64, I64],  # a state, another, the other's first lane, live lanes
     "finish": [POINTER, POINTER, I64],  # a state, the results, live lanes
     "sweep_rows": [POINTER, POINTER, POINTER, I64, I64],  # row tiles, states, column tiles, columns, live rows
@@ -41,7 +41,7 @@ SIGNATURES: dict[str, list[Type]] = {
 }
 
 # A block adds at most this many tiles into one total, which bounds a float32 sum's error by about 1e-6.
-_TILES_IN_A_BLOCK = 32
+_TILES_IN_A_BLOCK, _TILES_IN_AN_EXACT_BLOCK = 32, 128
 _COLUMN_BYTES, _PANEL_BYTES, _PARTIAL_BYTES = 256 << 10, 512 << 10, 16 << 20
 _MOST_PANEL_ROWS = 2048
 # Limits on printed instructions, which keep compilation quick.
@@ -130,7 +130,8 @@ class Kernel:
         lanes, across = self.precision.lanes, self.precision.lanes * self._steps[-1][0].columns
         unit, per_tile = (across, across) if self.by_pairs else (max(lanes, self.tile.columns), self.tile.columns)
         fit = _COLUMN_BYTES * lanes // max(self.columns.size, 1)
-        return max(unit, min(_TILES_IN_A_BLOCK * per_tile, fit) // unit * unit)
+        tiles = _TILES_IN_AN_EXACT_BLOCK if isinstance(self.reduction.monoid, Min) else _TILES_IN_A_BLOCK
+        return max(unit, min(tiles * per_tile, fit) // unit * unit)
 
     def _geometry(self) -> Geometry:
         lanes, group = self.precision.lanes, self.precision.lanes * self.tile.rows
@@ -176,12 +177,19 @@ class Kernel:
             self._lower(f, {node: home for node, home in homes.items() if not node.args}, ONE_VECTOR).assign(derived)
             if not derived:
                 del module.functions[name]
-        for name in ("start", "merge", "finish"):
+        self._print_start(functions["start"])
+        for name in ("merge", "finish"):
             getattr(self.states, name)(functools.partial(self._lower, functions[name]), *functions[name].arguments[1:])
         if not self.by_pairs:
             self._print_sweep_rows(functions["sweep_rows"])
         self._print_sweep_columns(functions["sweep_columns"])
         return module
+
+    def _print_start(self, f: Function) -> None:
+        (_, states, live), lanes = f.arguments, self.precision.lanes
+        with f.loop(0, live, lanes) as first:
+            state = states + first // lanes * self.states.size
+            self.states.start(functools.partial(self._lower, f), state, lesser(live - first, lanes))
 
     def _merge(self, f: Function, state: Value, other: Value) -> None:
         f.run(f.module.functions["merge"], f.arguments[0], state, other, 0, self.precision.lanes)

@@ -74,6 +74,13 @@ class _Packer:
             with f.loop(0, self.width) as k:
                 self._store(home, k, self._load(source + k * self.stride, lanes))
             done.set(self.width)
+        for width in (2, 3):  # too narrow for the runs below, and too common for the last loop
+            is_solid = (self.stride == self.raw.itemsize) & (self.point_stride == width * self.raw.itemsize)
+            with f.when(is_solid & (self.width == width)):
+                points = self._load(source, width * lanes)
+                for k in range(width):
+                    self._store(home, f.integer(k), points.shuffle(range(k, width * lanes, width)))
+                done.set(width)
         run = min(4, lanes)
         with f.when((self.stride == self.raw.itemsize) & (done.value == 0)):
             with f.loop(0, self.width & -run, run) as k:
