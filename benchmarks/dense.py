@@ -40,12 +40,13 @@ def compare(name, peers, against, target, rounds=8):
 
 
 def main(names):
-    peak = multiply_adds_per_second()
-    print(f"peak: {peak / 1e9:.0f} G float32 multiply-adds a second")
+    peak, rates = 0, {}
     for name in names or TABLE:
         *row, multiply_adds = TABLE[name]
-        rate = HEADLINE[name].pairs * multiply_adds / compare(name, *row)
-        print(f"  {rate / peak * (2 if HEADLINE[name].dtype == 'float64' else 1):.0%} of the peak")
+        peak, workload = max(peak, multiply_adds_per_second()), HEADLINE[name]
+        rates[name] = workload.pairs * multiply_adds / compare(name, *row) * (2 if workload.dtype == "float64" else 1)
+    print(f"peak: {peak / 1e9:.0f} G float32 multiply-adds a second")
+    print("share of it: " + "; ".join(f"{name} {rate / peak:.0%}" for name, rate in rates.items()))
 
 
 if __name__ == "__main__":

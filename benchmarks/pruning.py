@@ -10,7 +10,7 @@ import numpy as np
 from pairfold.numpy import Vi, Vj
 
 from .dense import compare
-from .timing import best_time, ms, verdict
+from .timing import best_times, ms, verdict
 
 SCALES = np.float32([1, 4, 0.5])
 # The hyperbolic distance of the ball of radius 4 increases with this one's value.
@@ -37,7 +37,7 @@ def neighbours(name, x, y, **options):
     exact = DISTANCES[name](np.float64(x[:CHECKED_ROWS, None]), y, w)
     found = np.take_along_axis(exact, search()[:CHECKED_ROWS], 1)
     np.testing.assert_allclose(found, np.sort(exact)[:, :10], rtol=1e-5, atol=1e-8)
-    return best_time(search)
+    return search
 
 
 def gaussian(x, y, b, sigma, **options):
@@ -48,7 +48,7 @@ def softmin(x, y, b, sigma, **options):
     return (Vj(b) - Vi(x).sqdist(Vj(y)) * (0.5 / sigma**2)).logsumexp(1, **options)
 
 
-def smooth(reduce, count, sigma, dense_rows):
+def smooth(reduce, count, sigma, dense_rows, rounds):
     """Seconds with tol = 1e-6, and without skipping. The dense path's are scaled from `dense_rows` rows."""
     rng = np.random.default_rng(0)
     (x, y), b = rng.random((2, count, 3), np.float32), rng.normal(size=(count, 1)).astype("f")
@@ -60,27 +60,30 @@ def smooth(reduce, count, sigma, dense_rows):
     ]
     for call in calls:
         assert (abs(call()[:CHECKED_ROWS] - exact) < 1e-5 * size).all()
-    return best_time(calls[0]), best_time(calls[1]) * count / dense_rows
+    pruned, dense = best_times(calls, rounds)
+    return pruned, dense * count / dense_rows
 
 
 def main():
     compare("knn3", ("pykeops", "tuned pykeops", "cKDTree", "pykdtree"), "cKDTree", 1.5)
     compare("knn3_million", ("cKDTree", "pykdtree"), "cKDTree", 3, rounds=3)
     for name in DISTANCES:
-        pruned, dense = (neighbours(name, *normal(100_000), prune=prune) for prune in (None, False))
+        pruned, dense = best_times([neighbours(name, *normal(100_000), prune=x) for x in (None, False)], 3)
         print(f"10 neighbours among 100,000, {name}: {ms(pruned)}, dense {ms(dense)}, {dense / pruned:.1f}x")
-    small, large = (neighbours("Euclidean", *normal(count)) for count in (100_000, 1_000_000))
+    small, large = best_times([neighbours("Euclidean", *normal(count)) for count in (100_000, 1_000_000)], 5)
     print(f"ten times the points: {large / small:.1f} times the time (target: at most 15)")
     for reduce, count, target in ((gaussian, 1_000_000, 50), (softmin, 200_000, 10)):
-        pruned, dense = smooth(reduce, count, 0.01, 20_000)
+        pruned, dense = smooth(reduce, count, 0.01, 20_000, 3)
         print(
             f"{reduce.__name__}, {count:,} points: {ms(pruned)}, dense {ms(dense)}, {verdict(dense / pruned, target)}"
         )
     hopeless = {
-        f"neighbours, D = {dimension}": [neighbours("L1", *normal(20_000, dimension), prune=x) for x in (None, False)]
+        f"neighbours, D = {dimension}": best_times(
+            [neighbours("L1", *normal(20_000, dimension), prune=x) for x in (None, False)], 15
+        )
         for dimension in (8, 15, 32)
     }
-    hopeless |= {f"{reduce.__name__}, σ = 1": smooth(reduce, 10_000, 1.0, 10_000) for reduce in (gaussian, softmin)}
+    hopeless |= {f"{reduce.__name__}, σ = 1": smooth(reduce, 10_000, 1.0, 10_000, 50) for reduce in (gaussian, softmin)}
     for name, (automatic, dense) in hopeless.items():
         print(f"little to skip, {name}: {automatic / dense:.2f} of the dense time (target: at most 1.10)")
 

@@ -8,11 +8,12 @@ import functools
 import os
 import sys
 import tempfile
-import time
 from datetime import timedelta
 from pathlib import Path
 
 import numpy as np
+
+from .timing import best_times
 
 CHECKED_ROWS = 64
 
@@ -32,17 +33,6 @@ def check(result, x, y, b):
     for row in np.linspace(0, len(x) - 1, CHECKED_ROWS).astype(int):
         weights = np.exp(-((np.float64(x[row]) - y) ** 2).sum(1))
         np.testing.assert_allclose(result[row], weights @ b, rtol=0, atol=1e-6 * (weights @ abs(b)).item())
-
-
-def best_times(functions, repeats):
-    """The functions take turns, so that a change in the machine's load affects all alike."""
-
-    def seconds(function):
-        start = time.perf_counter()
-        function()
-        return time.perf_counter() - start
-
-    return np.min([[seconds(function) for function in functions] for _ in range(repeats)], 0)
 
 
 def compare_jax_with_numpy(count, repeats):

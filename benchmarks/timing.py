@@ -18,6 +18,12 @@ def best_time(function, budget=1.0, least=3):
     return best
 
 
+def best_times(functions, rounds):
+    """The functions take turns, so that a change in the machine's load affects all alike."""
+    turns = [[best_time(function, 0, least=1) for function in functions] for _ in range(rounds)]
+    return [min(times) for times in zip(*turns)]
+
+
 def ms(seconds):
     return f"{seconds * 1e3:.3g} ms" if seconds < 1 else f"{seconds:.3g} s"
 
