@@ -77,9 +77,9 @@ class _Packer:
         for width in (2, 3):  # too narrow for the runs below, and too common for the last loop
             is_solid = (self.stride == self.raw.itemsize) & (self.point_stride == width * self.raw.itemsize)
             with f.when(is_solid & (self.width == width)):
-                points = self._load(source, width * lanes)
-                for k in range(width):
-                    self._store(home, f.integer(k), points.shuffle(range(k, width * lanes, width)))
+                numbers = self._load(source, width * lanes)
+                for n in range(width):
+                    self._store(home, f.integer(n), numbers.shuffle(range(n, width * lanes, width)))
                 done.set(width)
         run = min(4, lanes)
         with f.when((self.stride == self.raw.itemsize) & (done.value == 0)):
