@@ -38,11 +38,13 @@ def _is_complex_number(x: object) -> bool:
     return isinstance(x, (complex, np.complexfloating))
 
 
+def _is_int64(x: Any) -> bool:
+    return isinstance(x, (int, np.integer)) and bool(-(2**63) <= x < 2**63)
+
+
 def _needs_exactness(numbers: Sequence[Any]) -> bool:
     """Whether these are integers that float32 would round. Others share their kernel with any float."""
-    return all(isinstance(x, (int, np.integer)) and -(2**63) <= x < 2**63 for x in numbers) and any(
-        not -(2**24) <= x <= 2**24 for x in numbers
-    )
+    return all(_is_int64(x) for x in numbers) and any(not -(2**24) <= x <= 2**24 for x in numbers)
 
 
 def _category(shape: Sequence[int], axis: int | None) -> int:
@@ -132,7 +134,7 @@ class LazyCore:
     def _number(cls, x: Any, exact: bool = False) -> Self:
         if _is_complex_number(x):
             return cls._vector([x])
-        if exact and isinstance(x, (int, np.integer)) and -(2**63) <= x < 2**63:
+        if exact and _is_int64(x):
             return cls._blank(Term(INTEGER, (), int(x)), 1, "int", False, 2)
         return cls._blank(Term(FLOAT, (), x if type(x) is float else float(x)), 1, "float", False, 2)
 

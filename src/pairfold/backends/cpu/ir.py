@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 if TYPE_CHECKING:
@@ -282,12 +282,6 @@ def greater(a: Operand, b: Operand) -> Value:
     """The maximum, or `b` if either is NaN: one instruction on x86."""
     a, b = _alike(a, b)
     return select(a > b, a, b)
-
-
-def across_lanes(combine: Callable[[Value, Value], Value], vector: Value) -> Value:
-    while (half := vector.type.lanes // 2) > 0:
-        vector = combine(vector.shuffle(range(half)), vector.shuffle(range(half, 2 * half)))
-    return vector.lane(0)
 
 
 def intrinsic(name: str, *operands: Operand) -> Value:

@@ -19,7 +19,8 @@ from ...reductions.extrema import Min, Smallest
 from ...reductions.monoid import Pair
 from ...reductions.reduction import Reduction
 from .builder import Function, Module
-from .ir import I64, POINTER, Type, Value, across_lanes, greater, grid, lesser, select
+from .extent import extent
+from .ir import I64, POINTER, Type, Value, grid, lesser, select
 from .lowering import Lowering
 from .memory import Layout, Precision, Registers, Storage, aligned
 from .selection import SelectionStates, live_lanes
@@ -41,7 +42,8 @@ SIGNATURES: dict[str, list[Type]] = {
 }
 
 # A block adds at most this many tiles into one total, which bounds a float32 sum's error by about 1e-6.
-_TILES_IN_A_BLOCK, _TILES_IN_AN_EXACT_BLOCK = 32, 128
+_TILES_IN_A_BLOCK = 32
+_TILES_IN_AN_EXACT_BLOCK = 128  # a minimum does not round, so it can merge less often
 _COLUMN_BYTES, _PANEL_BYTES, _PARTIAL_BYTES = 256 << 10, 512 << 10, 16 << 20
 _MOST_PANEL_ROWS = 2048
 # Limits on printed instructions, which keep compilation quick.
@@ -207,20 +209,14 @@ class Kernel:
         _, _, _, column_tiles, count, live = f.arguments
         lanes, ends = self.precision.lanes, {}
 
-        def read(key: Node, column: Value) -> Value:
-            given = self.columns.vectors(column_tiles + column // lanes * self.columns.size)
+        def read(key: Node, tile: Value) -> Value:
+            given = self.columns.vectors(column_tiles + tile * self.columns.size)
             return self._lower(f, given, ONE_VECTOR).component(key)
 
         has_nan = f.variable(f.constant(self.precision.of(Kind.BOOL), 0))
         for key in self._keys:
-            low, high = (f.variable(read(key, f.integer(0))) for _ in range(2))
-            with f.loop(0, count, lanes, [low, high, has_nan]) as column:
-                values = read(key, column)
-                low.set(lesser(values, low.value))
-                high.set(greater(values, high.value))
-                has_nan.set(has_nan.value | (values != values))
-            both = grid([[across_lanes(lesser, low.value), across_lanes(greater, high.value)]])
-            ends[key] = Registers([f.variable(both.splat(lanes))])
+            both = extent(functools.partial(read, key), (count + (lanes - 1)) // lanes, has_nan)
+            ends[key] = Registers([f.variable(grid([both]).splat(lanes))])
         present = self._lower(f, {**rows, **ends}, RegisterTile(self.tile.rows, 2)).component(self.roots[-1])
         return ~(has_nan.value | (~present & live_lanes(live, self.tile.rows, lanes))).any()
 

@@ -14,7 +14,7 @@ import numpy as np
 
 from ...formula.node import ON_STATE, Kind, Node, walk
 from ...formula.vectors import Piece, pieces_of
-from ...plan.stages import FOLDS, Stage, stages
+from ...plan.stages import FOLDS, Stage, is_wide, stages
 from ...plan.tiles import RegisterTile
 from .builder import Function, Variable
 from .ir import Value, fma, greater, lesser, select
@@ -156,9 +156,12 @@ class Lowering:
         """Write nodes to storage, as if all at once: a node may read what another one overwrites."""
         self.prepare([node for _, node in assignments])
         narrow = [
-            (to, k, self.component(x, k)) for to, x in assignments if not self._is_wide(x) for k in range(x.width)
+            (to, k, self.component(x, k))
+            for to, x in assignments
+            if not is_wide(x, self.unrolled)
+            for k in range(x.width)
         ]
-        for width in dict.fromkeys(node.width for _, node in assignments if self._is_wide(node)):
+        for width in dict.fromkeys(node.width for _, node in assignments if is_wide(node, self.unrolled)):
             group = [(to, node) for to, node in assignments if node.width == width]
             with self.components(width, [node for _, node in group]) as index:
                 for to, value in [(to, self.current(node)) for to, node in group]:
@@ -174,9 +177,6 @@ class Lowering:
 
     def _in_memory(self, node: Node) -> bool:
         return isinstance(self._storage.get(node), Memory)
-
-    def _is_wide(self, node: Node) -> bool:
-        return node.width > self.unrolled
 
     def _is_ready(self, node: Node) -> bool:
         return node in self._storage or (node.width == 1 and (node, 0, 0) in self._values)
@@ -297,7 +297,11 @@ class Lowering:
         for node, _ in stage.stores:
             if node not in homes and node not in self._storage:
                 homes[node] = self._temporary(node)
-                if node.op == "assemble" and self._is_wide(node) and sum(arg.width for arg in node.args) < node.width:
+                if (
+                    node.op == "assemble"
+                    and is_wide(node, self.unrolled)
+                    and sum(arg.width for arg in node.args) < node.width
+                ):
                     with f.loop(0, node.width) as index:
                         homes[node].write(index, self._filled(node, 0))
         stores = [(homes[node] if node in homes else self._storage[node], piece) for node, piece in stage.stores]

@@ -12,7 +12,8 @@ from ....formula.vectors import somewhere
 from ....plan.tiles import RegisterTile
 from ....reductions.monoid import Box
 from ..builder import Function, Module
-from ..ir import I64, POINTER, Type, Value, across_lanes, greater, lesser, select
+from ..extent import extent
+from ..ir import I64, POINTER, Type, Value, greater, lesser, select
 from ..kernel import Kernel
 from ..lowering import Lowering
 from ..memory import Layout, Registers, Storage
@@ -100,17 +101,15 @@ class Boxes:
     def _print_enclose(self, f: Function) -> None:
         box, tiles, count = f.arguments
         columns, has_nan = self.kernel.columns, f.variable(f.constant(self.precision.of(Kind.BOOL), 0))
+
+        def read(start: Value, type: Type, tile: Value) -> Value:
+            return (start + tile * columns.size).load(type)
+
         for slot, type, *offsets in self._each_slot():
             with f.loop(0, slot.width, carried=[has_nan]) as k:
                 start = tiles + columns.offsets[slot] + k * columns.stride(slot.kind)
-                low, high = (f.variable(start.load(type)) for _ in range(2))
-                with f.loop(0, count, carried=[low, high, has_nan]) as tile:
-                    values = (start + tile * columns.size).load(type)
-                    low.set(lesser(values, low.value))
-                    high.set(greater(values, high.value))
-                    has_nan.set(has_nan.value | (values != values))
-                for offset, combine, end in zip(offsets, (lesser, greater), (low, high)):
-                    (box + offset + k * type.itemsize).store(across_lanes(combine, end.value))
+                for offset, end in zip(offsets, extent(functools.partial(read, start, type), count, has_nan)):
+                    (box + offset + k * type.itemsize).store(end)
         box.store(has_nan.value.any().convert(self.precision.real.scalar))
 
     def _print_join(self, f: Function) -> None:
